@@ -1,0 +1,8 @@
+"""`python -m megatron.hotpath VERB`, the same as `hotpath VERB`."""
+
+import sys
+
+from megatron.hotpath.commands import main
+
+if __name__ == "__main__":
+    sys.exit(main())

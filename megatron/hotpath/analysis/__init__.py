@@ -1,0 +1,1 @@
+"""Offline analysis: run records and traces in, findings out. Never imports torch."""

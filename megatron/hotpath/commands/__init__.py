@@ -1,0 +1,55 @@
+"""The `hotpath` command.
+
+A verb is a module here with `add_arguments(parser)` and `main(args) -> int`. Only the chosen
+verb is imported, so that `hotpath trace` never pays for torch.
+"""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from megatron.hotpath import __version__
+from megatron.hotpath.errors import EXIT_FAILED, HotpathError
+
+VERBS = {
+    "patches": "list the patches and what each does to the installed Megatron",
+    "report": "say why a recorded run's steps are slow",
+    "compare": "show what changed between two runs or traces",
+    "trace": "answer questions about PyTorch profiler traces",
+    "storage": "measure whether storage can feed the GPUs, past the page cache",
+    "vendor": "write a Megatron tree with hotpath switched on, or patch your own",
+    "doctor": "check this machine's Megatron, torch, GPUs and filesystems",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="hotpath", description="Megatron-LM with nothing hidden in the training step."
+    )
+    parser.add_argument("--version", action="version", version=f"hotpath {__version__}")
+    verbs = parser.add_subparsers(dest="verb", metavar="VERB", required=True)
+    for verb, summary in VERBS.items():
+        subparser = verbs.add_parser(verb, help=summary, description=summary)
+        if argv[:1] == [verb]:
+            module = importlib.import_module(f"{__name__}.{verb}")
+            module.add_arguments(subparser)
+            subparser.add_argument("--json", action="store_true", help="print JSON alone")
+            subparser.set_defaults(run=module.main)
+    args = parser.parse_args(argv)
+    try:
+        code: int = args.run(args)
+        sys.stdout.flush()
+        return code
+    except BrokenPipeError:
+        # `| head` has seen enough. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (HotpathError, OSError) as error:
+        print(f"hotpath {args.verb}: {error}", file=sys.stderr)
+        return error.exit_code if isinstance(error, HotpathError) else EXIT_FAILED
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
