@@ -1,0 +1,39 @@
+"""Step times by rank and phase: what `hotpath compare` needs of a run record or of traces."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+# One row per rank and one column per step. NaN: that rank has no figure for that step.
+Grid = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class StepTimes:
+    ranks: Sequence[int]
+    steps: Sequence[int]  # ascending
+    total_ms: Grid
+    # Where both sides of a comparison have a phase, they use one name for it: data, forward,
+    # backward, grad_sync, optimizer, logging, checkpoint, evaluation, other. More may be added.
+    phase_ms: Mapping[str, Grid]
+    warnings: Sequence[str] = field(default_factory=list)
+
+    @classmethod
+    def from_rows(
+        cls,
+        rows: Mapping[tuple[int, int], tuple[float, Mapping[str, float]]],
+        warnings: Sequence[str] = (),
+    ) -> "StepTimes":
+        """Build from `{(rank, step): (total_ms, {phase: ms})}`. A phase left out counts as 0."""
+        row = {rank: i for i, rank in enumerate(sorted({rank for rank, _ in rows}))}
+        column = {step: i for i, step in enumerate(sorted({step for _, step in rows}))}
+        total = np.full((len(row), len(column)), np.nan)
+        phases = {name: total.copy() for _, spent in rows.values() for name in spent}
+        for (rank, step), (total_ms, spent) in rows.items():
+            cell = row[rank], column[step]
+            total[cell] = total_ms
+            for name, grid in phases.items():
+                grid[cell] = spent.get(name, 0.0)
+        return cls(list(row), list(column), total, phases, list(warnings))

@@ -1,0 +1,86 @@
+"""What a command has to say, apart from how it is shown. Every string here is plain text."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from megatron.hotpath.analysis.findings import Finding, name_numbers
+from megatron.hotpath.analysis.steps import Grid
+
+Cell = str | int | float | None
+
+# Control bytes but the newline, marks that reorder text, and the surrogates of undecodable paths.
+_UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Table:
+    """A column of numbers is aligned right, None is a dash, and text may hold newlines."""
+
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    note: str = ""
+
+    def is_numeric(self, column: int) -> bool:
+        return not any(isinstance(row[column], str) for row in self.rows)
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """One stacked bar per step. Only the page shows it."""
+
+    title: str
+    steps: Sequence[int]
+    series: Mapping[str, Sequence[float] | Grid]  # name -> milliseconds in each step
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    """One cell per rank and step. Only the page shows it."""
+
+    title: str
+    ranks: Sequence[int]
+    steps: Sequence[int]
+    ms: Grid
+
+
+@dataclass(frozen=True)
+class Document:
+    title: str
+    summary: str = ""
+    tables: Sequence[Table] = ()  # shown before the findings
+    findings: Sequence[Finding] | None = None  # None: this command does not look for any
+    healthy: str = "Nothing stands out."  # said when the findings are empty
+    details: Sequence[Table] = ()  # shown after the findings
+    warnings: Sequence[str] = ()
+    timeline: Timeline | None = None
+    heat_map: HeatMap | None = None
+    next_command: str = ""  # quote users' paths with shlex.quote
+    # The JSON's keys, beside "format", "findings", "warnings" and "next". Dataclasses and numpy
+    # values are welcome, and NaN becomes null.
+    data: Mapping[str, Any] = field(default_factory=dict)
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that would steer a terminal or fail to encode."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def format_cell(cell: Cell) -> str:
+    if cell is None or cell != cell:
+        return "-"
+    if isinstance(cell, str):
+        return printable(cell)
+    if isinstance(cell, float):
+        return f"{cell:,.3f}" if 0 < abs(cell) < 0.1 else f"{cell:,.2f}"
+    return str(cell)
+
+
+def headline(finding: Finding) -> str:
+    """`gc on rank 1: 12.00 ms per step`"""
+    where = f" on {name_numbers('rank', finding.ranks)}" if len(finding.ranks) else ""
+    if finding.ms_per_step is None:
+        return f"{finding.cause}{where}"
+    return f"{finding.cause}{where}: {format_cell(float(finding.ms_per_step))} ms per step"
