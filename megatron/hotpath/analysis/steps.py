@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 # One row per rank and one column per step. NaN: that rank has no figure for that step.
-Grid = NDArray[np.float64]
+Grid = NDArray[np.floating]
 
 
 @dataclass(frozen=True)

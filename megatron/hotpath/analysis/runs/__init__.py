@@ -1,0 +1,1 @@
+"""From a run's step record to findings."""

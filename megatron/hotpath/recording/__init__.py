@@ -1,0 +1,1 @@
+"""Inside the job: timers, the step record and the audit."""
