@@ -1,0 +1,50 @@
+"""The keys of `hotpath trace --json`. Users' scripts depend on them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from megatron.hotpath.analysis.traces.arrivals import Arrivals
+from megatron.hotpath.analysis.traces.model import CallSite, RankSummary
+
+_PROMISED_PHASES = ("forward", "backward", "optimizer", "data")
+
+
+def to_data(summaries: Sequence[RankSummary], arrivals: Sequence[Arrivals]) -> dict[str, Any]:
+    return {"ranks": [_rank(summary) for summary in summaries], "arrivals": list(arrivals)}
+
+
+def _rank(summary: RankSummary) -> dict[str, Any]:
+    return {
+        "rank": summary.rank,
+        "rank_known": summary.rank_known,
+        "file": summary.file,
+        "has_stacks": summary.has_stacks,
+        "device": summary.device,
+        "steps": [
+            {"step": s.number, "total_us": s.total_us, "phase_us": s.phase_us, "device": s.device}
+            for s in summary.steps
+            if summary.has_steps
+        ],
+        "file_calls": [_site(site) for site in summary.file_calls if not site.background],
+        "background_file_calls": [_site(site) for site in summary.file_calls if site.background],
+        "host_waits": [
+            _site(site) | {"background": site.background, "gpu_idle_us": site.cost_us}
+            for site in summary.host_waits
+        ],
+        "gaps": summary.gaps,
+        "loader": summary.loader,
+        "gc": summary.gc,
+        "allocator": summary.allocator,
+    }
+
+
+def _site(site: CallSite) -> dict[str, Any]:
+    return {
+        "call": site.call,
+        "count": site.count,
+        "total_us": site.total_us,
+        "phase": site.phase if site.phase in _PROMISED_PHASES else "other",
+        "stack": site.stack,
+        "purpose": site.known and site.known.purpose,
+        "patch": site.known and site.known.patch,
+    }

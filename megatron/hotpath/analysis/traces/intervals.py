@@ -1,0 +1,55 @@
+"""Sets of time, as sorted intervals that do not touch."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Times = NDArray[np.float64]
+Rows = NDArray[Any]  # events, with the fields of `table.ROW`
+
+
+@dataclass(frozen=True)
+class Intervals:
+    start: Times
+    end: Times
+
+    @classmethod
+    def union(cls, start: Times, end: Times) -> "Intervals":
+        if not len(start):
+            return cls(start, end)
+        order = np.argsort(start, kind="stable")
+        start, reach = start[order], np.maximum.accumulate(end[order])
+        breaks = start[1:] > reach[:-1]
+        return cls(start[np.append(True, breaks)], reach[np.append(breaks, True)])
+
+    @classmethod
+    def of(cls, rows: Rows) -> "Intervals":
+        return cls.union(rows["start"], rows["end"])
+
+    @property
+    def total(self) -> float:
+        return float((self.end - self.start).sum())
+
+    def gaps(self) -> "Intervals":
+        return Intervals(self.end[:-1], self.start[1:])
+
+    def within(self, start: Times, end: Times) -> Times:
+        """How much of this set lies in each of the given intervals."""
+        return self._before(end) - self._before(start)
+
+    def overlap(self, other: "Intervals") -> float:
+        return float(self.within(other.start, other.end).sum())
+
+    @cached_property
+    def _running_total(self) -> Times:
+        return np.cumsum(self.end - self.start)
+
+    def _before(self, times: Times) -> Times:
+        if not len(self.start):
+            return np.zeros(len(times))
+        last = np.searchsorted(self.start, times, side="right") - 1
+        unspent = np.maximum(self.end[last] - times, 0)
+        return np.where(last >= 0, self._running_total[last] - unspent, 0)
