@@ -142,7 +142,7 @@ def explain(stack: Sequence[Frame], cause: Cause) -> KnownSite | None:
     One function can be behind both causes (`validate_result` stats a file and waits for the GPU),
     so the caller says which it saw. Paths may be absolute, or shortened as the profiler does.
     """
-    direct = True
+    direct, patched = True, False
     for file, function in reversed(stack):
         name = function.rpartition(".")[2]  # `co_qualname` is as good as `co_name`
         for site in SITES:
@@ -150,9 +150,12 @@ def explain(stack: Sequence[Frame], cause: Cause) -> KnownSite | None:
                 site.cause == cause
                 and name in site.functions
                 and (direct or not site.direct)
+                and not (patched and site.patch)
                 and any(f"/{file}".endswith(f"/{ending}") for ending in site.files)
             ):
                 return site
         if file.endswith(".py") and not any(part in f"/{file}" for part in _PLUMBING):
             direct = False
+        # What a patch still does is not something that the patch would remove.
+        patched |= "/hotpath/patches/" in f"/{file}"
     return None

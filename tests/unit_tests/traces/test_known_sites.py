@@ -37,6 +37,7 @@ def test_the_read_at_the_gate_stays():
     [
         ([TRAIN, ("my_model.py", "forward")], "host_sync"),
         ([TRAIN], "file_io"),
+        ([CHECK_GRADS, ("megatron/hotpath/patches/deferred_checks.py", "flush")], "host_sync"),
         ([("my_timers.py", "start")], "host_sync"),
         ([], "file_io"),
     ],

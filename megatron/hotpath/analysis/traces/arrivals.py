@@ -33,6 +33,11 @@ class Arrivals:
     rank: int
     steps: list[Lateness] = field(default_factory=list)
 
+    @property
+    def judged(self) -> list[Lateness]:
+        """Ranks start their profilers at different times, which in step one looks like lateness."""
+        return self.steps[1:] or self.steps
+
 
 def compare_arrivals(summaries: Sequence[RankSummary]) -> tuple[list[Arrivals], list[str]]:
     """Arrivals of each rank that has peers, and warnings."""

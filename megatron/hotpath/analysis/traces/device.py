@@ -19,7 +19,7 @@ class Device:
         self.events = trace.select(Kind.DEVICE)
         self.busy = Intervals.of(self.events)
         self.idle = self.busy.gaps()
-        self._compute = Intervals.of(self.events.compress(~trace.are(self.events, Kind.COMM)))
+        self._compute = Intervals.of(self.events.compress(trace.are(self.events, Kind.COMPUTE)))
 
         launches = trace.select(Kind.RUNTIME)
         launches = launches.compress(launches["link"] != NO_LINK)

@@ -90,9 +90,10 @@ def _file_calls(summary: RankSummary) -> _Charges:
         habits = [
             site
             for site in sites
-            if site.call in names.PATH_CALLS
+            if names.PATH_CALL.fullmatch(site.call)
             and site.phase not in ("data", "checkpoint", "evaluation")
-            and site.count_in_steps >= (len(summary.steps) if summary.has_steps else 2)
+            and site.count_in_steps >= len(summary.steps)
+            and (summary.has_steps or site.count > 1 or site.phase in ("backward", "optimizer"))
         ]
         costly = cost >= SHARES[cause] * summary.steps_us
         if costly or habits or (known and known.patch):
@@ -121,11 +122,13 @@ def _stalls(summary: RankSummary) -> _Charges:
     ]
     for cause, what, stall in stalls:
         # Outside the device events there is no telling whether the GPU had work meanwhile, and
-        # the profiler's start has emptied its queue: it takes more to be sure.
+        # a lone step is disturbed by the profiler's start: there it takes more to be sure.
         doubt = 4 if summary.device else 2
-        if max(stall.in_gaps_us, stall.cost_us / doubt) >= SHARES[cause] * summary.steps_us:
+        sure_us = stall.in_gaps_us if len(summary.steps) > 1 else stall.in_gaps_us / 2
+        if max(sure_us, stall.cost_us / doubt) >= SHARES[cause] * summary.steps_us:
             evidence = (
-                f"{what} took {_ms(stall.total_us)} in {stall.count:,} call{'s' * (stall.count > 1)}, "
+                f"{what} took {_ms(stall.total_us)} in "
+                f"{stall.count:,} call{'s' * (stall.count > 1)}, "
                 f"{stall.total_us / summary.steps_us:.1%} of {_period(summary)}; the longest took "
                 f"{_ms(stall.longest_us)}."
             )

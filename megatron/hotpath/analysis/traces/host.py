@@ -101,6 +101,6 @@ def _by_site(
 
 def _is_the_profilers_own(frames: list[known_sites.Frame]) -> bool:
     return any(
-        file.endswith(_PROFILER_FILES) and function in ("step", "stop", "__exit__", "__enter__")
+        file.endswith(_PROFILER_FILES) and function in ("step", "stop", "__exit__")
         for file, function in frames
     )

@@ -8,9 +8,9 @@ from megatron.hotpath.known_sites import Frame
 
 class Kind(IntFlag):
     # On the device.
-    COMPUTE = auto()
+    COMPUTE = auto()  # memsets too: unlike copies, they run on the multiprocessors
     COMM = auto()
-    COPY = auto()  # and memsets
+    COPY = auto()
     BLOCKING_COPY = auto()  # to pageable memory: its "async" launch waits for it
     # On the host.
     OPERATOR = auto()  # and labels
@@ -54,19 +54,20 @@ PHASES = {
 }
 
 _KERNELS = {"kernel", "gpu_kernel", "concurrent_kernel", "mtia_ccp_events"}
-_COPIES = {"gpu_memcpy", "gpu_memset", "memcpy", "memset"}
+_MEMSETS = {"gpu_memset", "memset"}
+_COPIES = {"gpu_memcpy", "memcpy"}
 # The profiler's own bookkeeping, and host ranges drawn again on the device's rows.
 _IGNORED = {"trace", "overhead", "gpu_user_annotation", "cuda_sync", "cuda_profiler_range"}
 _COMM_KERNEL = re.compile(r"\b(?:nccl|rccl|msccl|oneccl|xccl|deep_ep::)", re.IGNORECASE)
 
 # Calls that name a path. `os.read`, `os.close` and `os.fstat` are left out: on the training
 # thread they are nearly always the loader's pipes, and a trace does not say what a descriptor is.
-PATH_CALLS = (
-    "stat lstat statvfs access open open_code listdir scandir readlink mkdir rmdir remove unlink "
-    "rename replace link symlink chmod utime truncate fsync fdatasync fromfile"
-).split()
+PATH_CALL = re.compile(
+    "stat|lstat|statvfs|access|open|open_code|listdir|scandir|readlink|mkdir|rmdir|remove|unlink|"
+    "rename|replace|link|symlink|chmod|utime|truncate|fsync|fdatasync|fromfile"
+)
 _FILE_CALL = re.compile(
-    rf"<built-in function ({'|'.join(PATH_CALLS)}|preadv?|pwritev?)>"
+    rf"<built-in function ({PATH_CALL.pattern}|preadv?|pwritev?)>"
     r"|<built-in method (read\w*|write\w*|flush|stat) of "
     r"(?:_io\.(?:Buffered\w+|FileIO|TextIOWrapper)|posix\.DirEntry) "
 )
@@ -134,6 +135,8 @@ def classify(category: str, name: str) -> int:
         return 0
     if category in _KERNELS:
         return Kind.COMM if _COMM_KERNEL.search(name.partition("<")[0]) else Kind.COMPUTE
+    if category in _MEMSETS:
+        return Kind.COMPUTE
     if category in _COPIES:
         return Kind.COPY | (Kind.BLOCKING_COPY if "Device -> Pageable" in name else 0)
     if category.endswith(("runtime", "driver")):

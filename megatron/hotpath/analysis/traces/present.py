@@ -156,19 +156,22 @@ def _stalls(summaries: Sequence[RankSummary]) -> Table:
 
 
 def _arrivals(arrivals: Sequence[Arrivals]) -> Table:
-    latest_first = sorted(arrivals, key=lambda rank: -fmean(s.late_us for s in rank.steps))
+    latest_first = sorted(arrivals, key=lambda rank: -fmean(s.late_us for s in rank.judged))
     rows: list[list[Cell]] = [
         [
             rank.rank,
-            sum(step.collectives for step in rank.steps),
-            sum(step.last_at for step in rank.steps),
-            fmean(step.in_comm_us for step in rank.steps) / 1e3,
-            fmean(step.late_us for step in rank.steps) / 1e3,
+            sum(step.collectives for step in rank.judged),
+            sum(step.last_at for step in rank.judged),
+            fmean(step.in_comm_us for step in rank.judged) / 1e3,
+            fmean(step.late_us for step in rank.judged) / 1e3,
         ]
         for rank in latest_first[:_MAX_ROWS]
     ]
     columns = ["Rank", "Collectives", "Came last", "In them, ms a step", "Late by, ms a step"]
-    note = "The rank that spends least time in the collectives is the one that the others wait for."
+    note = (
+        "The others wait for the rank that spends least time in the collectives. "
+        "The first step is left out if there are more."
+    )
     return Table("Arrival at collectives", columns, rows, note + _more(arrivals, _MAX_ROWS))
 
 

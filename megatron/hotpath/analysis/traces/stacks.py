@@ -41,7 +41,7 @@ def stacks_of(trace: Trace, targets: Rows) -> list[Stack]:
     for thread, indices in asked.items():
         rows = np.concatenate([targets[:0], *covering.pop(thread)])
         rows = rows.take(np.argsort(rows["start"], kind="stable"))
-        rows["link"][~trace.are(rows, Kind.OPERATOR)] = NO_LINK
+        rows["link"][trace.are(rows, Kind.RUNTIME | Kind.PROFILER_STEP)] = NO_LINK
         for index, stack in zip(indices, _sweep(rows, targets.take(indices)), strict=True):
             stacks[index] = shared.setdefault(stack, stack)
     return stacks

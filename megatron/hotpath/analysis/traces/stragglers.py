@@ -37,8 +37,7 @@ def find_straggler(
     by_rank = {summary.rank: summary for summary in summaries}
     late: dict[int, list[Lateness]] = {}
     for rank in arrivals:
-        # Ranks start their profilers at different times, which looks like lateness in step one.
-        steps = rank.steps[1:] or rank.steps
+        steps = rank.judged
         summary = by_rank[rank.rank]
         if _is_late(steps, summary.steps_us / len(summary.steps)):
             late[rank.rank] = steps
