@@ -48,6 +48,7 @@ class Counts(msgspec.Struct, omit_defaults=True, gc=False):
     major_faults: Amount = 0
     minor_faults: Amount = 0
     allocator_retries: Amount = 0
+    kernel_us: Amount = 0
     cpu_wait_us: Amount = 0
 
 
@@ -60,6 +61,7 @@ class Start(msgspec.Struct, tag="start", tag_field="kind", kw_only=True):
     stage: Index = 0
     stages: Index = 1
     tensor_rank: Index = 0
+    tensor_group: Index | None = None  # the first rank of its tensor-parallel group
     hostname: str = ""
 
 

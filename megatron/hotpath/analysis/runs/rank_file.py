@@ -2,6 +2,7 @@
 
 import codecs
 import struct
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -74,10 +75,8 @@ def _salvage(line: bytes, result: RankFile) -> Start | Step | None:
     text = line.removeprefix(codecs.BOM_UTF8).strip(b"\0 \t\r\n")
     if not text:
         return None
-    try:
+    with suppress(ValueError, RecursionError):  # only a start line has a version
         _refuse_newer(msgspec.json.decode(text, type=_Versioned).format, result.path)
-    except (ValueError, RecursionError):
-        pass  # only a start line has a version
     try:
         entry: Start | Step = _decode(text)
         return entry

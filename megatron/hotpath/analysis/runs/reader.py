@@ -142,8 +142,8 @@ def _current_attempts(
 def _surviving_rows(attempts: Sequence[Attempt], newest: Start) -> Rows:
     """A job that resumes from a checkpoint does steps again: the later attempt replaces them."""
     # A rank that could not write in the newest attempt must not stand in with old figures.
-    end = ALL_STEPS.stop if attempts[-1].start.first_step == newest.first_step else None
-    end = end or newest.first_step
+    current = attempts[-1].start.first_step == newest.first_step
+    end = ALL_STEPS.stop if current else newest.first_step
     numbers, values = [], []
     for attempt in reversed(attempts):
         steps = np.array(attempt.steps, dtype=np.int64)
@@ -173,9 +173,9 @@ def _gaps(
 def _after_warm_up(
     recorded: NDArray[np.int64], first_steps: set[int], warnings: list[str]
 ) -> NDArray[np.int64]:
-    for count in range(WARM_UP_STEPS, 0, -1):
+    for count, enough in ((WARM_UP_STEPS, 3), (1, 1)):
         steps = np.setdiff1d(recorded, [first + i for first in first_steps for i in range(count)])
-        if len(steps) >= count:
+        if len(steps) >= enough:
             return steps
     warnings.append("Only a first step is recorded, and it includes start-up work.")
     return recorded

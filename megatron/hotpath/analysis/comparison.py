@@ -1,0 +1,83 @@
+"""What changed between two sets of step times, and whether it is more than their noise."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from megatron.hotpath.analysis.runs.measures import Series, mean
+from megatron.hotpath.analysis.runs.run import OCCASIONAL
+from megatron.hotpath.analysis.steps import Grid, StepTimes
+
+Verdict = Literal["slower", "faster", "within noise", "noise unknown"]
+
+# Student's t at 95%, two-sided, by degrees of freedom from 1.
+_T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)
+_BATCHES = len(_T) + 1
+_RESOLUTION_MS = 0.002  # the record keeps whole microseconds
+
+
+@dataclass(frozen=True)
+class Change:
+    a_ms: float
+    b_ms: float
+    change_ms: float
+    change_percent: float | None  # None where A spent nothing
+    noise_ms: float | None  # half the 95% interval of the change
+    verdict: Verdict
+    rank: int | None  # the rank that changed most in that direction
+
+
+@dataclass(frozen=True)
+class Comparison:
+    step: Change  # without checkpoints and evaluation, whose share depends on a run's length
+    phases: dict[str, Change]
+
+
+def compare(a: StepTimes, b: StepTimes) -> Comparison:
+    phases = {
+        name: _change(_phase(a, name), _phase(b, name), a, b, trim=name not in OCCASIONAL)
+        for name in {**a.phase_ms, **b.phase_ms}
+    }
+    ordinary = (t.total_ms - sum(_phase(t, name) for name in OCCASIONAL) for t in (a, b))
+    return Comparison(_change(next(ordinary), next(ordinary), a, b, trim=True), phases)
+
+
+def _phase(times: StepTimes, name: str) -> Grid:
+    return times.phase_ms[name] if name in times.phase_ms else times.total_ms * 0
+
+
+def _change(before: Grid, after: Grid, a: StepTimes, b: StepTimes, *, trim: bool) -> Change:
+    (a_ms, a_noise), (b_ms, b_noise) = (_estimate(grid, trim) for grid in (before, after))
+    change = b_ms - a_ms
+    noise = None if a_noise is None or b_noise is None else math.hypot(a_noise, b_noise)
+    verdict: Verdict
+    if noise is None:
+        verdict = "noise unknown"
+    elif abs(change) <= max(noise, _RESOLUTION_MS):
+        verdict = "within noise"
+    else:
+        verdict = "slower" if change > 0 else "faster"
+    rank = None
+    if verdict in ("slower", "faster") and list(a.ranks) == list(b.ranks):
+        by_rank = mean(after, axis=1) - mean(before, axis=1)
+        rank = a.ranks[int((by_rank * change).argmax())]
+    return Change(a_ms, b_ms, change, 100 * change / a_ms if a_ms else None, noise, verdict, rank)
+
+
+def _estimate(grid: Grid, trim: bool) -> tuple[float, float | None]:
+    """The mean step, and half its 95% interval.
+
+    A mean, since a median misses a pause in every tenth step. The interval comes from the means
+    of consecutive batches of steps, since neighbouring steps are not independent.
+    """
+    steps: Series = mean(grid, axis=0)[~np.isnan(grid).all(axis=0)]
+    if len(steps) < 2:
+        return float(steps.sum()), None
+    if trim and len(steps) >= 5:
+        # One hiccup must neither fail a gate nor widen the noise until it hides a real change.
+        steps = np.minimum(steps, np.sort(steps)[-2])
+    batches = [batch.mean() for batch in np.array_split(steps, min(len(steps), _BATCHES))]
+    error = float(np.std(batches, ddof=1)) / math.sqrt(len(batches))
+    return float(steps.mean()), _T[len(batches) - 2] * error

@@ -1,0 +1,25 @@
+"""Run every detector over a run."""
+
+import numpy as np
+
+from megatron.hotpath.analysis.findings import Finding, costliest_first
+from megatron.hotpath.analysis.runs.lateness import Lateness
+from megatron.hotpath.analysis.runs.measures import RECURRING, Floors
+from megatron.hotpath.analysis.runs.run import Run
+from megatron.hotpath.analysis.runs.slowdown import slowdown
+from megatron.hotpath.analysis.runs.stalls import checkpoint_stalls, data_waits, gc_pauses
+
+
+def diagnose(run: Run) -> tuple[list[Finding], list[str]]:
+    """The findings, costliest first, and all warnings."""
+    floors = Floors.of(run)
+    lateness = Lateness(run, floors)
+    losses = [*gc_pauses(run, floors), *data_waits(run, floors), *lateness.losses()]
+    explained = sum((found.by_step for found in losses), np.zeros(len(run.steps)))
+    losses += [*slowdown(run, floors, explained), *checkpoint_stalls(run, floors)]
+    warnings = [*run.warnings, *lateness.starved_ranks()]
+    if len(run.steps) < RECURRING:
+        warnings.append(
+            f"With fewer than {RECURRING} steps, a slow rank cannot be told from noise."
+        )
+    return costliest_first(found.finding for found in losses), warnings

@@ -1,0 +1,92 @@
+"""Losses that the record times directly: garbage collection, batch fetches and checkpoints."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from megatron.hotpath.analysis.runs.measures import (
+    RECURRING,
+    Floors,
+    Loss,
+    beyond_noise,
+    loss,
+    mean,
+    quantile,
+    when,
+    who,
+    worst,
+)
+from megatron.hotpath.analysis.runs.run import Run
+
+
+def gc_pauses(run: Run, floors: Floors) -> Iterator[Loss]:
+    paused = run.phase_ms["gc"]
+    by_step = worst(paused)
+    felt = by_step >= floors.cost
+    # Python makes one full collection soon after start-up; that is no pattern yet.
+    if by_step.mean() < floors.cost or felt.sum() < 2:
+        return
+    by_rank = mean(paused, axis=1)
+    rows = by_rank >= by_rank.max() / 2
+    # Many ranks that each pause seldom cost more than the few that pause most.
+    if worst(paused[rows]).mean() < 0.75 * by_step.mean():
+        rows = (paused >= floors.cost).any(axis=1)
+    top = int(by_rank.argmax())
+    yield loss(
+        run,
+        "gc",
+        rows,
+        paused,
+        f"Python's garbage collector held a rank up {when(run, felt)}, for up to "
+        f"{by_step.max():,.1f} ms. {who(run, top)} paused most: {by_rank[top]:,.1f} ms per step "
+        f"in {np.nansum(run.counts['gc_pauses'][top]):,.0f} collections.",
+        "Remove any gc.collect() from the step. Add --manual-gc --manual-gc-interval 100, so "
+        "that all ranks collect in the same step, and seldom.",
+    )
+
+
+def data_waits(run: Run, floors: Floors) -> Iterator[Loss]:
+    fetch = run.own_ms("data")
+    cpu_wait = run.counts["cpu_wait_us"] / 1000
+    by_rank = mean(beyond_noise(fetch, cpu_wait, floors), axis=1)
+    rows = by_rank > 0
+    if not rows.any():
+        # A shared file system stalls a different rank each time.
+        stalled = fetch - cpu_wait >= floors.burst
+        if stalled.any(axis=0).sum() < RECURRING:
+            return
+        rows, by_rank = stalled.any(axis=1), mean(fetch, axis=1)
+    top = int(by_rank.argmax())
+    usual = 0.0 if rows.all() else float(np.median(quantile(fetch[~rows], 0.5, axis=1)))
+    lost = (fetch - usual).clip(0)
+    felt = worst(lost[rows]) >= floors.steady
+    others = "" if rows.all() else f", against {usual:,.1f} ms on the other ranks"
+    found = loss(
+        run,
+        "data_wait",
+        rows,
+        lost,
+        f"Batches came late {when(run, felt)}. {who(run, top)} spent "
+        f"{np.nanmean(fetch[top]):,.1f} ms per step fetching them{others}.",
+        "Raise --num-workers, and keep heavy work out of get_batch. `hotpath storage` measures "
+        "whether the storage under the data can keep up.",
+    )
+    if found.by_step.mean() >= floors.cost:
+        yield found
+
+
+def checkpoint_stalls(run: Run, floors: Floors) -> Iterator[Loss]:
+    saving = run.phase_ms["checkpoint"]
+    by_step = worst(saving)
+    felt = by_step >= floors.cost
+    if by_step.mean() < floors.cost:
+        return
+    yield loss(
+        run,
+        "checkpoint",
+        (saving >= floors.cost).any(axis=1),
+        saving,
+        f"Training stood still for a checkpoint {when(run, felt)}, for "
+        f"{by_step[felt].mean():,.0f} ms each time.",
+        "Use --async-save, a longer --save-interval, or faster storage for --save.",
+    )

@@ -1,0 +1,134 @@
+"""hotpath report DIR: where a recorded run's time went, and why its steps are slow."""
+
+import argparse
+import re
+import shlex
+from pathlib import Path
+
+from megatron.hotpath.analysis.findings import Finding, name_numbers
+from megatron.hotpath.analysis.runs.diagnose import diagnose
+from megatron.hotpath.analysis.runs.measures import mean
+from megatron.hotpath.analysis.runs.reader import load_run
+from megatron.hotpath.analysis.runs.run import Run
+from megatron.hotpath.analysis.runs.summary import (
+    PhaseSummary,
+    SlowStep,
+    overall,
+    slow_steps,
+    summarise_phases,
+)
+from megatron.hotpath.render import Document, HeatMap, Table, Timeline, show
+from megatron.hotpath.render.document import Cell
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "directory", metavar="DIR", type=Path, help="a run's --hotpath-dir or --tensorboard-dir"
+    )
+    parser.add_argument("--steps", metavar="A-B", type=_window, help="look at these steps only")
+    parser.add_argument("--html", metavar="FILE", type=Path, help="also write one HTML page")
+
+
+def main(args: argparse.Namespace) -> int:
+    run = load_run(args.directory, args.steps)
+    show(describe(run, args.html), as_json=args.json, html=args.html)
+    return 0
+
+
+def describe(run: Run, page: Path | None = None) -> Document:
+    findings, warnings = diagnose(run)
+    phases, slow = summarise_phases(run), slow_steps(run)
+    counts = {name: overall(grid) for name, grid in run.counts.items()}
+    summary = (
+        f"{_count(len(run.ranks), 'rank')}, {_count(len(run.steps), 'step')} "
+        f"({run.steps[0]}-{run.steps[-1]}); the median step takes {run.step_ms:,.1f} ms."
+    )
+    if run.warm_up:
+        summary += f" Left out as warm-up: {name_numbers('step', run.warm_up)}."
+    return Document(
+        title=f"Step report for {run.directory}",
+        summary=summary,
+        tables=[_phase_table(run, phases, counts)],
+        findings=findings,
+        healthy=(
+            "No finding in what could be read; see the warnings."
+            if warnings
+            else "This run looks healthy: no rank is late, and nothing stalls the step."
+        ),
+        details=[_slow_step_table(slow)] if slow else [],
+        warnings=warnings,
+        timeline=_timeline(run),
+        heat_map=HeatMap(
+            "Each rank's own time: the step less its waits for other ranks",
+            run.ranks,
+            run.steps,
+            run.own_ms(),
+        ),
+        next_command=_next_command(run, findings, page),
+        data={
+            "directory": run.directory,
+            "steps": len(run.steps) + len(run.warm_up),
+            "ranks": len(run.ranks),
+            "first_step": run.steps[0],
+            "last_step": run.steps[-1],
+            "warm_up_steps": run.warm_up,
+            "clock": "device" if run.on_device else "host",
+            "median_step_ms": run.step_ms,
+            "phases": phases,
+            "counts_per_step": counts,
+            "slow_steps": slow,
+        },
+    )
+
+
+def _phase_table(run: Run, phases: dict[str, PhaseSummary], counts: dict[str, float]) -> Table:
+    total = sum(phase.ms for phase in phases.values())
+    columns = ["Phase", "ms", "%", "Waiting", "Slowest rank", "Its own ms", "Host ms"]
+    rows: list[list[Cell]] = []
+    for name, p in phases.items():
+        slowest = (p.slowest_rank, p.slowest_rank_ms) if p.slowest_rank_ms else (None, None)
+        rows.append([name, p.ms, round(100 * p.ms / (total or 1)), p.wait_ms, *slowest, p.host_ms])
+    waiting = sum(phase.wait_ms for phase in phases.values())
+    rows.append(["step", total, 100, waiting, None, None, sum(p.host_ms for p in phases.values())])
+    shown = slice(None if run.on_device else -1)
+    return Table(
+        f"Mean {'GPU ' if run.on_device else ''}time per step",
+        columns[shown],
+        [row[shown] for row in rows],
+        f"Per rank and step: {counts['read_bytes'] / 1024:,.1f} KiB read, "
+        f"{counts['major_faults']:,.1f} major page faults, {counts['gc_pauses']:,.1f} collections, "
+        f"{counts['allocator_retries']:,.1f} allocator retries.",
+    )
+
+
+def _slow_step_table(steps: list[SlowStep]) -> Table:
+    return Table(
+        "Slowest steps, and what grew most in each",
+        ["Step", "ms", "Rank", "Phase", "ms over its median"],
+        [[step.step, step.ms, step.rank, step.phase, step.extra_ms] for step in steps],
+    )
+
+
+def _timeline(run: Run) -> Timeline:
+    series = {name: mean(run.own_ms(name), axis=0) for name in run.phase_ms}
+    series["waiting for other ranks"] = mean(run.total_ms, axis=0) - sum(series.values())
+    shown = {name: ms for name, ms in series.items() if ms.max() > 0.001}
+    return Timeline("Step time, as the mean over ranks", run.steps, shown)
+
+
+def _next_command(run: Run, findings: list[Finding], page: Path | None) -> str:
+    directory = shlex.quote(str(run.directory))
+    if findings and page is None:
+        return f"hotpath report {directory} --html report.html"
+    return f"hotpath compare {directory} NEXT_RUN"
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _window(text: str) -> range:
+    match = re.fullmatch(r"(\d{1,15})(?:-(\d{1,15}))?", text.strip())
+    if not match or not (steps := range(int(match[1]), int(match[2] or match[1]) + 1)):
+        raise argparse.ArgumentTypeError(f"expected first and last step, as in 100-200: {text!r}")
+    return steps
