@@ -1,3 +1,25 @@
-"""Megatron-LM with nothing hidden in the training step."""
+"""Megatron-LM with nothing hidden in the training step.
+
+The public API is `install`, `uninstall` and `region`. Each is imported on first use, so that the
+offline commands never load torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from megatron.hotpath.recording.region import region
+
+    from megatron.hotpath.lifecycle import install, uninstall
 
 __version__ = "0.1.0"
+__all__ = ["install", "region", "uninstall"]
+
+_HOMES = {"install": "lifecycle", "uninstall": "lifecycle", "region": "recording.region"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value

@@ -1,0 +1,105 @@
+"""Stand-ins for `torch.cuda`'s devices, streams, events and memory figures."""
+
+import collections
+import contextlib
+import sys
+import time
+from collections.abc import Callable
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from megatron.hotpath.engine import Swap
+
+
+def stand_in(target: str, value: Any) -> Swap:
+    return Swap(target, lambda original, module: value, optional=True, aliases=False)
+
+
+class Event:
+    """Work on a CPU is finished when its call returns, so an event is the time of day."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._time = 0.0
+
+    def record(self, stream: Any = None) -> None:
+        self._time = time.perf_counter()
+
+    def elapsed_time(self, end: "Event") -> float:
+        return (end._time - self._time) * 1000
+
+    def query(self) -> bool:
+        return True
+
+    def wait(self, stream: Any = None) -> None:
+        pass
+
+    synchronize = wait
+
+
+class Stream(contextlib.nullcontext[None]):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record()
+        return event
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self, other: Any = None) -> None:
+        pass
+
+    wait_stream = wait_event = synchronize
+
+
+def _only_for_start_up(answer: Any) -> Callable[..., Any]:
+    """Megatron's start-up insists on a GPU. Everyone else, torch above all, must see none."""
+
+    def replace(original: Callable[[], Any], module: ModuleType) -> Callable[[], Any]:
+        def ask() -> Any:
+            caller = sys._getframe(1).f_globals.get("__name__")
+            return answer if caller == "megatron.training.initialize" else original()
+
+        return ask
+
+    return replace
+
+
+def _always(answer: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: answer
+
+
+_ANSWERS = {
+    "current_device": "cpu",  # it ends up in `device=` arguments
+    "set_device": None,
+    "synchronize": None,
+    "empty_cache": None,
+    "set_stream": None,
+    "check_error": None,
+    "current_stream": Stream(),
+    "default_stream": Stream(),
+    "stream": contextlib.nullcontext(),
+    "is_current_stream_capturing": False,
+    "get_device_name": "cpu",
+    "get_device_capability": (0, 0),
+    "get_device_properties": SimpleNamespace(name="cpu", major=0, minor=0, total_memory=0),
+    "memory_stats": collections.defaultdict(int),
+    "memory_allocated": 0,
+    "memory_reserved": 0,
+    "max_memory_allocated": 0,
+    "max_memory_reserved": 0,
+    "device_memory_used": 0,
+    "cudart": SimpleNamespace(cudaProfilerStart=_always(0), cudaProfilerStop=_always(0)),
+}
+
+SWAPS = (
+    Swap("torch.cuda:is_available", _only_for_start_up(True), aliases=False),
+    Swap("torch.cuda:device_count", _only_for_start_up(1), aliases=False),
+    stand_in("torch.cuda:Stream", Stream),
+    stand_in("torch.cuda:Event", Event),
+    *(stand_in(f"torch.cuda:{name}", _always(answer)) for name, answer in _ANSWERS.items()),
+    # What `--profile` enters for nsys. It starts by synchronising the real device.
+    stand_in("torch.autograd.profiler:emit_nvtx", _always(contextlib.nullcontext())),
+)

@@ -1,0 +1,33 @@
+"""Which patches the user's flags leave on."""
+
+from collections.abc import Sequence
+
+from megatron.hotpath.engine.patch import Patch
+from megatron.hotpath.errors import UsageError
+from megatron.hotpath.settings import OPTIONS, Settings
+
+
+def disabled(patches: Sequence[Patch], settings: Settings) -> dict[str, str]:
+    """Map each patch that is off to the reason."""
+    by_name = {patch.name: patch for patch in patches}
+    if unknown := ((settings.disable - {"all"}) | settings.enable) - by_name.keys():
+        raise UsageError(f"no patch is called {min(unknown)!r}; there are {', '.join(by_name)}")
+    if vital := [name for name in sorted(settings.disable - {"all"}) if by_name[name].essential]:
+        raise UsageError(f"{vital[0]} cannot be disabled: Megatron needs it to start")
+
+    # `all` spares what one of our own flags asks for: one can audit or record stock Megatron.
+    ours = settings.given & OPTIONS.keys()
+    spared = set(settings.enable)
+    for patch in reversed(patches):
+        if patch.essential or patch.name in spared or ours.intersection(patch.asked_by):
+            spared.update([patch.name, *patch.requires])
+
+    off = {}
+    for patch in patches:
+        if patch.name in settings.disable or (
+            "all" in settings.disable and patch.name not in spared
+        ):
+            off[patch.name] = ""
+        elif patch.opt_in and patch.name not in settings.enable:
+            off[patch.name] = f"opt in with --hotpath-enable {patch.name}"
+    return off

@@ -1,0 +1,45 @@
+"""One patched attribute: its original, and the swaps stacked on it."""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+from megatron.hotpath.engine.patch import Swap, resolve
+from megatron.hotpath.engine.usage import Usage
+
+
+class Slot:
+    def __init__(self, module: ModuleType, swap: Swap) -> None:
+        path, _, self._name = swap.qualname.rpartition(".")
+        self._module = module
+        self._owner = resolve(module, path)
+        self._inherited = self._name not in vars(self._owner)
+        self._aliases = swap.aliases and self._owner is module
+        self._original = self._value = getattr(self._owner, self._name)
+        self.swaps: list[Swap] = []
+
+    def stack(self, swaps: list[Swap], usage: Usage) -> None:
+        """Build on the original, innermost first. Nothing changes if a `replace` raises."""
+        value = self._original
+        for swap in swaps:
+            inner, value = value, swap.replace(value, self._module)
+            if value is not inner:
+                usage.watch(swap, value)
+        self.swaps = swaps
+        stale, self._value = self._value, value
+        # If someone has since wrapped ours, theirs stays.
+        if getattr(self._owner, self._name) is stale:
+            setattr(self._owner, self._name, value)
+            if self._inherited and not swaps:
+                delattr(self._owner, self._name)
+        if self._aliases and value is not stale:
+            _sweep(stale, value)
+
+
+def _sweep(stale: Any, value: Any) -> None:
+    for module in list(sys.modules.values()):
+        # Lazy modules import on any attribute access, so go around their hooks.
+        if issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")
+            for name in [name for name, held in list(names.items()) if held is stale]:
+                names[name] = value

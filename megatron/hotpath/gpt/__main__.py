@@ -1,0 +1,6 @@
+"""`torchrun ... -m megatron.hotpath.gpt <Megatron flags>`"""
+
+from megatron.hotpath.gpt import main
+
+if __name__ == "__main__":
+    main()

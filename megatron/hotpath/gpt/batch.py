@@ -1,0 +1,51 @@
+"""One microbatch, from the loader to this rank's share of it on the device."""
+
+import collections
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from megatron.core import parallel_state as state
+from megatron.core import utils
+from megatron.training import get_args
+from megatron.training.utils import is_first_or_last_pipeline_stage
+
+# The switch for packed sequences, which we do not use, is named differently in 0.18 and 0.19.
+_NOT_PACKED = {
+    name: False
+    for name in ("is_sft", "has_cu_seqlens")
+    if name in inspect.signature(utils.get_batch_on_this_tp_rank).parameters
+}
+
+
+def get_batch(loader: Iterator[dict[str, Any]], vp_stage: int | None) -> dict[str, Any]:
+    """What this rank has no use for is None."""
+    batch: dict[str, Any] = collections.defaultdict(lambda: None)
+    if not is_first_or_last_pipeline_stage(vp_stage):
+        return batch
+    args = get_args()
+    tp_rank = state.get_tensor_model_parallel_rank()
+    if tp_rank == 0:
+        # Into a new dict: the rerun state machine keeps the loader's, to replay the step.
+        batch |= {key: value.cuda(non_blocking=True) for key, value in next(loader).items()}
+    if args.tensor_model_parallel_size > 1:
+        batch |= utils.get_batch_on_this_tp_rank(
+            batch,
+            tp_rank=tp_rank,
+            broadcast_group=state.get_tensor_model_parallel_group(),
+            broadcast_src_rank=state.get_tensor_model_parallel_src_rank(),
+            is_pipeline_first_stage=state.is_pipeline_first_stage(),
+            is_pipeline_last_stage=state.is_pipeline_last_stage(),
+            pipeline_model_parallel_size=args.pipeline_model_parallel_size,
+            seq_length=args.seq_length,
+            micro_batch_size=args.micro_batch_size,
+            create_attention_mask_in_dataloader=args.create_attention_mask_in_dataloader,
+            cp_size=args.context_parallel_size,
+            is_hybrid_cp=False,
+            mtp_on_this_rank=False,
+            **_NOT_PACKED,
+        )
+    if args.context_parallel_size > 1:
+        group = state.get_context_parallel_group()
+        batch |= utils.get_batch_on_this_cp_rank(batch, is_hybrid_cp=False, cp_group=group)
+    return batch

@@ -1,0 +1,64 @@
+"""Mock, single and blended GPT datasets, built by Megatron from its own flags."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from megatron.core import parallel_state
+from megatron.core.datasets import gpt_dataset
+from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+from megatron.training import get_args, get_tokenizer, utils
+
+from megatron.hotpath import console
+from megatron.hotpath.errors import UsageError
+
+# Config fields whose flag goes by another name. The others are matched by name.
+_FLAG_OF = {
+    "random_seed": "seed",
+    "sequence_length": "seq_length",
+    "path_to_cache": "data_cache_path",
+    "create_attention_mask": "create_attention_mask_in_dataloader",
+    "fast_cache_load": "dataloader_fast_cache_load",
+    "defer_npy_index_mmap": "dataloader_defer_npy_index_mmap",
+}
+
+
+def _config(args: Any) -> gpt_dataset.GPTDatasetConfig:
+    fields = [f.name for f in dataclasses.fields(gpt_dataset.GPTDatasetConfig) if f.init]
+    flags = {field: _FLAG_OF.get(field, field) for field in fields}
+    values = {field: getattr(args, flag) for field, flag in flags.items() if hasattr(args, flag)}
+    values["blend"], values["blend_per_split"] = utils.get_blend_and_blend_per_split(args)
+    values["tokenizer"] = get_tokenizer()
+    values["sequence_parallel_size"] = args.tensor_model_parallel_size * args.sequence_parallel
+    if args.per_dataset_sequences_path:
+        counts = Path(args.per_dataset_sequences_path).read_bytes()
+        values["sequences_per_dataset"] = json.loads(counts)
+    return gpt_dataset.GPTDatasetConfig(**values)
+
+
+def _stop_if_files_are_missing(config: gpt_dataset.GPTDatasetConfig) -> None:
+    """Megatron's own assertion does not say which file. Rank 0 alone looks: blends can be long."""
+    for blend in filter(None, [config.blend, *(config.blend_per_split or [])]):
+        for path in (f"{prefix}.{ending}" for prefix in blend[0] for ending in ("idx", "bin")):
+            if "://" not in path and not Path(path).is_file():
+                hint = "a data path is the prefix of a .bin and an .idx file, with no ending"
+                console.stop(UsageError(f"{path!r} does not exist; {hint}"))
+
+
+def build_datasets(sizes: list[int | None], vp_stage: int | None = None) -> list[Any]:
+    args = get_args()
+    config = _config(args)
+    if args.rank == 0:
+        _stop_if_files_are_missing(config)
+
+    def reads_data() -> bool:
+        leads = parallel_state.get_tensor_model_parallel_rank() == 0
+        return leads and bool(utils.is_first_or_last_pipeline_stage(vp_stage))
+
+    kind = gpt_dataset.MockGPTDataset if args.mock_data else gpt_dataset.GPTDataset
+    return list(BlendedMegatronDatasetBuilder(kind, sizes, reads_data, config).build())
+
+
+# Tells Megatron to call this on every rank: the builder has barriers.
+build_datasets.is_distributed = True  # type: ignore[attr-defined]

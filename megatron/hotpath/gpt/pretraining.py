@@ -1,0 +1,80 @@
+"""Hands our model, data and forward step to Megatron's `pretrain`."""
+
+import argparse
+import time
+from typing import Any
+
+from megatron.core.enums import ModelType
+from megatron.training import argument_utils, arguments, get_args, inprocess_restart, training
+
+from megatron.hotpath import console
+from megatron.hotpath.errors import UsageError
+from megatron.hotpath.gpt.datasets import build_datasets
+from megatron.hotpath.gpt.model import build_model
+from megatron.hotpath.gpt.step import forward_step
+
+# From Core 0.19 Megatron builds the model itself, from a config.
+_BUILDS_MODEL = hasattr(argument_utils, "gpt_config_from_args")
+
+_NOT_IMPLEMENTED = [
+    "--sft",
+    "--fim-data",
+    "--dataloader-inter-document-masking",
+    "--hybrid-context-parallel",
+    "--hybrid-layer-pattern",
+    "--hybrid-override-pattern",
+    "--mtp-num-layers",
+    "--logits-load-dir",
+    "--perform-rl-step",
+    "--yaml-cfg",
+]
+if not _BUILDS_MODEL:
+    _NOT_IMPLEMENTED += ["--heterogeneous-layers-config-path", "--experimental-attention-variant"]
+
+_MODELOPT_PREFIXES = ("--export-", "--modelopt-")  # flags that upstream's script adds itself
+
+
+def _refuse(flags: list[str]) -> None:
+    if flags:
+        console.stop(
+            UsageError(
+                f"our pretrain_gpt.py does not implement {flags[0]}; run upstream's script, "
+                "patched, with -m megatron.hotpath.run Megatron-LM/pretrain_gpt.py"
+            )
+        )
+
+
+def _unimplemented(args: Any) -> list[str]:
+    return [flag for flag in _NOT_IMPLEMENTED if getattr(args, flag[2:].replace("-", "_"), None)]
+
+
+def _refuse_before_validation(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Validation would first send the user after that mode's other flags."""
+    args, unknown = parser.parse_known_args()
+    _refuse(_unimplemented(args) + [w for w in unknown if w.startswith(_MODELOPT_PREFIXES)])
+    return parser
+
+
+def _embedding_ranks(stages: list[int]) -> list[int]:
+    tied = not get_args().untie_embeddings_and_output_weights
+    return sorted({stages[0], stages[-1] if tied else stages[0]})
+
+
+def pretrain_gpt(started: float) -> None:
+    training.set_startup_timestamps(program_start=started, main_entry=time.time())
+    pretrain, store = inprocess_restart.maybe_wrap_for_inprocess_restart(training.pretrain)
+    args = arguments.parse_and_validate_args(
+        _refuse_before_validation, args_defaults={"tokenizer_type": "GPT2BPETokenizer"}
+    )
+    _refuse(_unimplemented(args))  # --use-checkpoint-args can bring more
+
+    models = [argument_utils.gpt_config_from_args(args)] if _BUILDS_MODEL else []
+    pretrain(
+        argument_utils.pretrain_cfg_container_from_args(args, *models),
+        build_datasets,
+        model_type=ModelType.encoder_or_decoder,
+        forward_step_func=forward_step,
+        model_provider=None if _BUILDS_MODEL else build_model,
+        get_embedding_ranks=_embedding_ranks,
+        store=store,
+    )

@@ -1,0 +1,37 @@
+"""Run any Megatron script, unchanged, on patched Megatron.
+
+torchrun ... -m megatron.hotpath.run their/pretrain_gpt.py <flags>
+"""
+
+import os
+import runpy
+import sys
+
+from megatron.hotpath import console, install
+from megatron.hotpath.errors import UsageError
+
+
+def main() -> None:
+    if sys.argv[1:] in (["-h"], ["--help"]):
+        print(__doc__)
+        return
+    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
+        console.stop(UsageError("name the script first: -m megatron.hotpath.run SCRIPT [flags]"))
+    script = sys.argv[1]
+    if not os.path.isfile(script):
+        console.stop(UsageError(f"there is no script at {script!r}"))
+
+    # As under `python SCRIPT`: its folder comes first, so a checkout's own Megatron is the one used.
+    del sys.argv[0]
+    folder = os.path.dirname(os.path.realpath(script))
+    sys.path[: 0 if sys.flags.safe_path else 1] = [folder]
+    install()
+
+    from megatron.hotpath.patches.startup import stop_without_a_device
+
+    stop_without_a_device()
+    runpy.run_path(script, run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,144 @@
+"""Starts real Megatron jobs on loopback, and reads what they print."""
+
+import dataclasses
+import fcntl
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+SCRIPT = ROOT / "pretrain_gpt.py"
+CORES = ("0.16.1", "0.17.1", "0.18.2", "0.19.2")
+
+# A later flag overrides an earlier one, so a test appends what it wants changed.
+MODEL = """
+    --num-layers 2 --hidden-size 64 --num-attention-heads 4 --seq-length 64
+    --max-position-embeddings 64 --micro-batch-size 2 --global-batch-size 8
+    --lr 1e-3 --train-iters 6 --log-interval 1 --eval-iters 0 --eval-interval 1000
+    --num-workers 0 --distributed-timeout-minutes 3
+""".split()  # noqa: SIM905
+MOCK = ["--mock-data", "--tokenizer-type", "NullTokenizer", "--vocab-size", "256"]
+OVERLAP = ["--use-distributed-optimizer", "--overlap-grad-reduce", "--overlap-param-gather"]
+SMALL = [*MODEL, *MOCK, *OVERLAP, "--bf16", "--ddp-bucket-size", "10000"]
+
+
+def core(version):
+    """A folder with that release of Megatron Core, to put on PYTHONPATH. Fetched once."""
+    folder = ROOT / ".cache" / "cores" / version
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with open(folder.parent / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            partial = folder.with_name(f"{version}-partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            install = [sys.executable, "-m", "uv", "pip", "install", "--python", sys.executable]
+            options = ["-q", "--no-deps", "--compile-bytecode", "--target", partial]
+            subprocess.run([*install, *options, f"megatron-core=={version}"], check=True)
+            partial.rename(folder)
+    return folder
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def environment(device="cpu", core_version=None, **more):
+    """The caller's environment, without any HOTPATH_* settings of its own."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("HOTPATH_")}
+    paths = [core(core_version) if core_version else None, ROOT, env.get("PYTHONPATH")]
+    env["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
+    env |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    if device:
+        env["HOTPATH_DEVICE"] = device
+    return env | {name: str(value) for name, value in more.items()}
+
+
+@dataclasses.dataclass
+class Job:
+    folder: Path
+    codes: list  # one exit code per process
+    outputs: list  # and its stdout and stderr together
+
+    @property
+    def output(self):
+        return "\n".join(self.outputs)
+
+    def logged(self, name):
+        """Step -> a field of Megatron's log line, such as "lm loss", as printed."""
+        pattern = rf"iteration +(\d+)/ *\d+ \|.*? {re.escape(name)}: (\S+) \|"
+        return {int(step): value for step, value in re.findall(pattern, self.output)}
+
+    @property
+    def losses(self):
+        return self.logged("lm loss")
+
+
+def run(
+    folder,
+    *flags,
+    script=(SCRIPT,),
+    ranks=2,
+    device="cpu",
+    core_version=None,
+    env=None,
+    prefix=(),
+    torchrun=False,
+    check=True,
+    timeout=300,
+):
+    """Run `python SCRIPT FLAGS` in `folder` on each rank.
+
+    The ranks are started directly, which keeps their exit codes and output apart and shows a rank
+    that hangs, where torchrun would kill it. `prefix` goes before python, with {rank} filled in.
+    """
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    port = free_port()
+    words = [str(word) for word in (*script, *flags)]
+    base = environment(device, core_version, **(env or {}))
+    if torchrun:
+        options = f"--nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port}"
+        starts = [([sys.executable, "-m", "torch.distributed.run", *options.split(), *words], base)]
+    else:
+        base |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
+        starts = [
+            (
+                [*(str(word).format(rank=rank) for word in prefix), sys.executable, *words],
+                base | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+            )
+            for rank in range(ranks)
+        ]
+
+    logs = [folder / f"output-{index}.txt" for index in range(len(starts))]
+    processes = []
+    for (command, variables), log in zip(starts, logs, strict=True):
+        with open(log, "w") as file:
+            processes.append(
+                subprocess.Popen(
+                    command, cwd=folder, env=variables, stdout=file, stderr=file, process_group=0
+                )
+            )
+    deadline = time.monotonic() + timeout
+    try:
+        while None in (codes := [process.poll() for process in processes]):
+            if time.monotonic() > deadline or (check and any(codes)):
+                break
+            time.sleep(0.05)
+    finally:
+        for process in processes:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+
+    job = Job(folder, codes, [log.read_text(errors="replace") for log in logs])
+    tails = "\n\n".join(output[-4000:] for output in job.outputs)
+    assert None not in codes and not (check and any(codes)), f"exit codes {codes}\n{tails}"
+    return job
