@@ -1,0 +1,60 @@
+"""Write a set of files so that either all of them appear, complete, or nothing changes."""
+
+import contextlib
+import os
+import shutil
+import signal
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from megatron.hotpath.errors import UsageError
+
+
+@contextlib.contextmanager
+def staged(targets: Sequence[Path]) -> Iterator[Path]:
+    """Yield a directory to write the targets in, by name. They share one parent.
+
+    List an index after its data: even a kill -9 then never leaves one beside the wrong data.
+    """
+    parent = targets[0].parent
+    for target in targets:
+        if target.is_dir():
+            raise UsageError(f"{target} is a directory")
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        stage = Path(tempfile.mkdtemp(prefix="unfinished-", dir=parent))
+    except OSError as error:
+        raise UsageError(f"cannot write in {parent}: {error.strerror}") from None
+    # Slurm ends a job with SIGTERM, which by default skips all cleaning up.
+    handler = signal.signal(signal.SIGTERM, _exit)
+    try:
+        yield stage
+        for target in targets:
+            with open(stage / target.name, "rb") as file:
+                os.fsync(file.fileno())
+        _swap(stage, targets)
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+        signal.signal(signal.SIGTERM, handler)
+
+
+def _exit(number: int, _frame: object) -> None:
+    raise SystemExit(128 + number)
+
+
+def _swap(stage: Path, targets: Sequence[Path]) -> None:
+    # Not inside the stage: if putting them back fails too, they must not be deleted with it.
+    earlier = Path(tempfile.mkdtemp(prefix="replaced-", dir=stage.parent))
+    moves = [(old, earlier / old.name) for old in reversed(targets) if os.path.lexists(old)]
+    moves += [(stage / target.name, target) for target in targets]
+    try:
+        for source, destination in moves:
+            source.rename(destination)
+    except BaseException:
+        for source, destination in reversed(moves):
+            if not os.path.lexists(source):
+                destination.rename(source)
+        earlier.rmdir()
+        raise
+    shutil.rmtree(earlier, ignore_errors=True)
