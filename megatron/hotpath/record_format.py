@@ -4,23 +4,22 @@ A `Start` line opens every attempt of a job, and a `Step` line follows for each 
 """
 
 import re
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 
 FORMAT = 1
 FILE_NAME = re.compile(r"rank-(\d+)\.jsonl")
 
-Amount = Annotated[float, msgspec.Meta(ge=0, le=1e18)]
+Amount = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 Index = Annotated[int, msgspec.Meta(ge=0, le=2**20)]
-StepNumber = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 
 
 def file_name(rank: int) -> str:
     return f"rank-{rank:05d}.jsonl"
 
 
-class Spent(msgspec.Struct, omit_defaults=True, gc=False):
+class Spent(NamedTuple):
     """Microseconds by phase. Phases do not overlap, so they add up to the step."""
 
     data: Amount = 0
@@ -37,7 +36,7 @@ class Spent(msgspec.Struct, omit_defaults=True, gc=False):
     other: Amount = 0
 
 
-class Counts(msgspec.Struct, omit_defaults=True, gc=False):
+class Counts(NamedTuple):
     """What happened during one step."""
 
     microbatches: Amount = 0
@@ -52,10 +51,14 @@ class Counts(msgspec.Struct, omit_defaults=True, gc=False):
     cpu_wait_us: Amount = 0
 
 
+PHASES: tuple[str, ...] = Spent._fields
+COUNTS: tuple[str, ...] = Counts._fields
+
+
 class Start(msgspec.Struct, tag="start", tag_field="kind", kw_only=True):
     format: int = FORMAT
     time: float
-    first_step: StepNumber
+    first_step: Amount
     rank: Index
     world_size: Index
     stage: Index = 0
@@ -63,17 +66,16 @@ class Start(msgspec.Struct, tag="start", tag_field="kind", kw_only=True):
     tensor_rank: Index = 0
     tensor_group: Index | None = None  # the first rank of its tensor-parallel group
     hostname: str = ""
+    # The order of a step's arrays, for other programs. Keys in every line would double the size.
+    phases: tuple[str, ...] = PHASES
+    counts: tuple[str, ...] = COUNTS
 
 
 class Step(msgspec.Struct, tag="step", tag_field="kind", omit_defaults=True, gc=False):
-    step: StepNumber  # as in Megatron's log: the first is 1
+    step: Amount  # as in Megatron's log: the first is 1
     time: float  # Unix time at its end
     host_us: Spent
     host_wait_us: Spent  # the part of each phase spent waiting for other ranks
     counts: Counts
     device_us: Spent | None = None
     device_wait_us: Spent | None = None
-
-
-PHASES: tuple[str, ...] = Spent.__struct_fields__
-COUNTS: tuple[str, ...] = Counts.__struct_fields__

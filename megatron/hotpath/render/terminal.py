@@ -6,7 +6,6 @@ import sys
 import rich.table
 from rich import box
 from rich.console import Console
-from rich.padding import Padding
 from rich.text import Text
 
 from megatron.hotpath.render.document import Document, Table, format_cell, headline, printable
@@ -27,7 +26,8 @@ def make_console() -> Console:
 
 def text(words: str, style: str = "") -> Text:
     encoding = sys.stdout.encoding or "utf-8"
-    return Text(printable(words).encode(encoding, "backslashreplace").decode(encoding), style)
+    safe = printable(words).encode(encoding, "backslashreplace").decode(encoding)
+    return Text.assemble((safe, style))  # a span, so that text added to it keeps its own style
 
 
 def print_document(document: Document) -> None:
@@ -76,4 +76,6 @@ def _print_findings(console: Console, document: Document) -> None:
     for number, finding in enumerate(document.findings, 1):
         console.print(text(f"{number}. {headline(finding)}", "bold red"))
         for line in (text(finding.evidence), text("What to do: ", "bold") + text(finding.advice)):
-            console.print(Padding(line, (0, 0, 0, 3), expand=False))
+            for wrapped in line.wrap(console, max(console.width - 3, 20)):
+                wrapped.rstrip()
+                console.print(text("   ") + wrapped, soft_wrap=True)

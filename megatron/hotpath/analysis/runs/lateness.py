@@ -45,7 +45,8 @@ class Lateness:
         self.stages = np.array([start.stage for start in run.starts])
         self.work = run.own_ms(*WORK)
         # A rank that stood in the queue for a CPU core is late through no fault of its own.
-        self.cpu_wait = run.counts["cpu_wait_us"] / 1000
+        self.in_bulk = self._beyond_the_loader(run.counts)
+        self.cpu_wait = np.where(self.in_bulk, 0, run.counts["cpu_wait_us"] / 1000)
         healthy = peer_baseline(self.work, self.stages.tolist())
         self.behind_peers = self.work - healthy
         _, self.one_per_stage = np.unique(self.stages, return_index=True)
@@ -125,8 +126,7 @@ class Lateness:
         )
 
     def _file_io(self, reading: Mask, late: Grid) -> Iterator[Loss]:
-        run = self.run
-        in_bulk = self._beyond_the_loader(run.counts)
+        run, in_bulk = self.run, self.in_bulk
         lost = np.where(reading, late, self._against_other_steps(in_bulk))
         always = in_bulk.sum(axis=1) >= np.maximum(0.9 * np.isfinite(self.work).sum(axis=1), 2)
         estimated = always.all() and not self._costly(lost).any()

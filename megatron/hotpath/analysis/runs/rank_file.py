@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
-from msgspec.structs import astuple
 
 from megatron.hotpath.errors import UsageError
 from megatron.hotpath.record_format import COUNTS, FORMAT, PHASES, Start, Step
@@ -64,9 +63,7 @@ def read_rank_file(path: Path, window: range) -> RankFile:
                 else:
                     attempt.on_device = True
                 attempt.steps.append(entry.step)
-                attempt.rows += _ROW.pack(
-                    *astuple(spent), *astuple(wait), *astuple(entry.host_us), *astuple(entry.counts)
-                )
+                attempt.rows += _ROW.pack(*spent, *wait, *entry.host_us, *entry.counts)
     return result
 
 

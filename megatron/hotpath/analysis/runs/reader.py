@@ -1,5 +1,7 @@
 """Find a run's record and line its ranks up, across resumes and whatever is missing."""
 
+import contextlib
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,11 +14,14 @@ from megatron.hotpath.analysis.runs.rank_file import WIDTH, Attempt, RankFile, r
 from megatron.hotpath.analysis.runs.run import Run
 from megatron.hotpath.errors import UsageError
 from megatron.hotpath.record_format import COUNTS, FILE_NAME, PHASES, Start
+from megatron.hotpath.workers import map_in_order
 
 ALL_STEPS = range(2**62)
 # A process's first step compiles and starts the loader; its second turns on the overlaps.
 WARM_UP_STEPS = 2
 _IN_FLIGHT = 2  # steps by which the files of a running job may differ
+_PARALLEL_BYTES = 16 << 20
+_MAX_WORKERS = 4  # login nodes are shared
 
 Rows = tuple[NDArray[np.int64], NDArray[np.float32]]
 
@@ -37,7 +42,7 @@ def record_files(path: Path) -> list[Path]:
 def load_run(path: str | Path, window: range | None = None) -> Run:
     """Read the steps in `window`, or all of them. Warm-up steps are left out if others remain."""
     path = Path(path)
-    files = [_read(file, window or ALL_STEPS) for file in _require_files(path)]
+    files = _read_all(_require_files(path), window or ALL_STEPS)
     directory = files[0].path.parent
     starts = [file.attempts[-1].start for file in files if file.attempts]
     if not starts:
@@ -99,11 +104,20 @@ def _require_files(path: Path) -> list[Path]:
     raise UsageError(f"no step record (rank-N.jsonl) in {path}; {hint}")
 
 
+def _read_all(paths: Sequence[Path], window: range) -> list[RankFile]:
+    read = functools.partial(_read, window=window)
+    workers = min(len(paths), len(os.sched_getaffinity(0)), _MAX_WORKERS)
+    with contextlib.suppress(OSError):  # `read` will say which file it was
+        if workers > 1 and sum(path.stat().st_size for path in paths) > _PARALLEL_BYTES:
+            return list(map_in_order(read, paths, workers))
+    return list(map(read, paths))
+
+
 def _read(path: Path, window: range) -> RankFile:
-    try:
-        return read_rank_file(path, window)
-    except OSError:
-        return RankFile(path)
+    with contextlib.suppress(OSError):
+        if path.is_file():  # a device or a pipe might never end
+            return read_rank_file(path, window)
+    return RankFile(path)
 
 
 def _damage(files: Sequence[RankFile]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from megatron.hotpath.phases import Phase
 from megatron.hotpath.record_format import PHASES, Spent
 
 # A phase's index is its slot at work, and that plus WAIT is its slot waiting.
@@ -11,24 +12,29 @@ COUNT = IDLE + 1
 
 GC = PHASES.index("gc")
 OTHER = PHASES.index("other")
+FORWARD = PHASES.index("forward")
+OPTIMIZER = PHASES.index("optimizer")
 # train_step outside any phase: its work is `other`, and its waits are the pipeline's.
 SCHEDULE = PHASES.index("pipeline")
 
 _ABSORBING = (PHASES.index("checkpoint"), PHASES.index("evaluation"))
-_COMPUTE = (PHASES.index("forward"), PHASES.index("backward"))
+_COMPUTE = (FORWARD, PHASES.index("backward"))
 
 
-def transitions(*, on_device: bool, pipelined: bool) -> dict[str, list[int]]:
+def transitions(*, on_device: bool, pipelined: bool) -> dict[Phase, list[int]]:
     """For each phase, the slot that entering it leads to from each slot."""
-    targets = {name: slot for slot, name in enumerate(PHASES)}
-    targets["train_step"] = SCHEDULE if pipelined else OTHER
-    targets["gate"] += WAIT
+    targets = {p: PHASES.index(p.name.lower()) for p in Phase if p.name.lower() in PHASES}
+    targets[Phase.TRAIN_STEP] = SCHEDULE if pipelined else OTHER
+    targets[Phase.GATE] += WAIT
     if on_device:  # its stream waits on other streams in ways that no wrapper sees
-        targets["grad_sync"] += WAIT
+        targets[Phase.GRAD_SYNC] += WAIT
     # The forward passes of an evaluation are evaluation.
     return {
-        name: [slot if slot == IDLE or slot % WAIT in _ABSORBING else to for slot in range(COUNT)]
-        for name, to in targets.items()
+        phase: [
+            slot if slot == IDLE or slot in _ABSORBING else targets.get(phase, slot)
+            for slot in range(COUNT)
+        ]
+        for phase in Phase
     }
 
 

@@ -2,7 +2,6 @@
 
 import os
 import queue
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from megatron.hotpath import console
 from megatron.hotpath.record_format import Counts, Start, Step, file_name
 from megatron.hotpath.recording.steps import slots
 from megatron.hotpath.recording.steps.counters import ThreadCounters
@@ -127,9 +127,9 @@ class _RecordFile:
         if not self._warned:
             self._warned = True
             with suppress(OSError, ValueError):  # the log may be on the same full disk
-                sys.stderr.write(
-                    f"hotpath: warning: cannot write the step record {str(self._path)!r}: "
-                    f"{reason}. Training goes on, and the record will lack steps.\n"
+                console.warn(
+                    f"cannot write the step record {str(self._path)!r}: "
+                    f"{reason}. Training goes on, and the record will lack steps."
                 )
 
     def close(self) -> None:
