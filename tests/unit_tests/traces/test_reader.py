@@ -119,6 +119,13 @@ def test_an_event_past_repair_is_counted(rubbish):
     assert ([ts for ts, _ in got], reader.skipped) == ([1, 3], 1)
 
 
+@pytest.mark.parametrize("block", [16, 1 << 20])
+def test_a_list_inside_a_broken_event_does_not_end_the_trace(block):
+    broken = b'{"ph": "X", "name": "a"b", "args": {"in": [{"name": "x"}, {"name": "y"}]}}'
+    got, reader = read(around(broken), block)
+    assert (got[-1], reader.closed, reader.job) == ((3, "op"), True, {"rank": 5})
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_byte_order_mark(encoding):
     assert read(codecs.encode(json.dumps([event(1, "é")]), encoding))[0] == [(1, "é")]

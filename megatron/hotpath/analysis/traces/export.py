@@ -7,10 +7,22 @@ from megatron.hotpath.analysis.traces.arrivals import Arrivals
 from megatron.hotpath.analysis.traces.model import CallSite, RankSummary
 
 _PROMISED_PHASES = ("forward", "backward", "optimizer", "data")
+_LATENESS_KEYS = ("step", "collectives", "last_at", "in_comm_us", "late_us")
+_STALL_KEYS = ("count", "total_us", "longest_us", "cost_us")
 
 
 def to_data(summaries: Sequence[RankSummary], arrivals: Sequence[Arrivals]) -> dict[str, Any]:
-    return {"ranks": [_rank(summary) for summary in summaries], "arrivals": list(arrivals)}
+    return {
+        "ranks": [_rank(summary) for summary in summaries],
+        "arrivals": [
+            {"rank": rank.rank, "steps": [_pick(step, _LATENESS_KEYS) for step in rank.steps]}
+            for rank in arrivals
+        ],
+    }
+
+
+def _pick(source: object, keys: Sequence[str]) -> dict[str, Any]:
+    return {key: getattr(source, key) for key in keys}
 
 
 def _rank(summary: RankSummary) -> dict[str, Any]:
@@ -32,9 +44,9 @@ def _rank(summary: RankSummary) -> dict[str, Any]:
             for site in summary.host_waits
         ],
         "gaps": summary.gaps,
-        "loader": summary.loader,
-        "gc": summary.gc,
-        "allocator": summary.allocator,
+        "loader": _pick(summary.loader, _STALL_KEYS),
+        "gc": _pick(summary.gc, _STALL_KEYS),
+        "allocator": _pick(summary.allocator, _STALL_KEYS),
     }
 
 

@@ -4,6 +4,7 @@ import re
 from enum import IntFlag, auto
 
 from megatron.hotpath.known_sites import Frame
+from megatron.hotpath.phases import Phase
 
 
 class Kind(IntFlag):
@@ -18,6 +19,7 @@ class Kind(IntFlag):
     RUNTIME = auto()
     # What a host event means.
     PROFILER_STEP = auto()
+    ITERATION = auto()
     TRAIN_STEP = auto()
     AUTOGRAD = auto()
     FILE = auto()
@@ -76,7 +78,19 @@ _FRAME = re.compile(r"(.*)\(\d+\): (\S+)")
 _INSTANCE = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")
 _MODULE_NUMBER = re.compile(r"_\d+$")
 
-_STEP_LABEL = r"megatron\.training\.training\.train_step"
+# The labels of a patched run.
+_LABELS = {
+    Phase.ITERATION.value: Kind.ITERATION,
+    Phase.TRAIN_STEP.value: Kind.TRAIN_STEP,
+    Phase.DATA.value: Kind.DATA,
+    Phase.FORWARD.value: Kind.FORWARD,
+    Phase.BACKWARD.value: Kind.BACKWARD,
+    Phase.GRAD_SYNC.value: Kind.GRAD_SYNC,
+    Phase.OPTIMIZER.value: Kind.OPTIMIZER,
+    Phase.LOGGING.value: Kind.LOGGING,
+    Phase.EVALUATION.value: Kind.EVALUATION,
+    Phase.CHECKPOINT.value: Kind.CHECKPOINT,
+}
 
 
 def _rules(*rules: tuple[Kind, str]) -> list[tuple[Kind, re.Pattern[str]]]:
@@ -93,7 +107,6 @@ _RUNTIME_RULES = _rules(
 )
 _OPERATOR_RULES = _rules(
     (Kind.PROFILER_STEP, r"ProfilerStep ?#\d{1,18}$"),
-    (Kind.TRAIN_STEP, rf"{_STEP_LABEL}$"),
     (Kind.AUTOGRAD | Kind.BACKWARD, r"autograd::engine::evaluate_function"),
     (Kind.AUTOGRAD | Kind.BACKWARD, r"\w+Backward\d*$|torch::autograd::\w+$"),
     (Kind.LOADER | Kind.DATA, r"enumerate\(Data(?:Loader|Pipe)\)"),
@@ -103,8 +116,6 @@ _OPERATOR_RULES = _rules(
     (Kind.OPTIMIZER, r"Optimizer\.step#|(?:## )?optimizer(?: ##)?$"),
     (Kind.FORWARD, r"\w*DataParallel\.forward$|(?:## )?forward(?: ##)?$"),
     (Kind.BACKWARD, r"(?:## )?backward(?: ##)?$"),
-    # Labels of a patched run.
-    (Kind.OPTIMIZER, rf"{_STEP_LABEL}\.optimizer_step$"),
 )
 _PYTHON_RULES = _rules(
     (Kind.GC, r"<built-in function collect>|Python GC"),
@@ -144,7 +155,7 @@ def classify(category: str, name: str) -> int:
     elif category == "python_function":
         kind, rules = Kind.PYTHON | (Kind.FILE if file_call(name) else 0), _PYTHON_RULES
     else:
-        kind, rules = Kind.OPERATOR, _OPERATOR_RULES
+        kind, rules = Kind.OPERATOR | _LABELS.get(name, 0), _OPERATOR_RULES
     for meaning, pattern in rules:
         if pattern.match(name):
             kind |= meaning

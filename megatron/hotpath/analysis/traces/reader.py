@@ -5,7 +5,6 @@ array. A wrong cut cannot decode, so the guess is safe. A block that fails, thro
 through damage, is taken one event at a time.
 """
 
-import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -24,9 +23,9 @@ MAX_DEPTH = 200
 
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*+:\s*+\[')
 _JOB_KEY = re.compile(rb'"distributedInfo"\s*+:\s*+(?=\{)')
-_BETWEEN_EVENTS = re.compile(
-    rb'\}[\s,\0]*+\{\s*+"(?:ph|name|cat|pid|tid|ts|dur|args|id|s|bp|tts|tdur|cname)"\s*+:'
-)
+_BETWEEN_EVENTS = re.compile(rb'\}[\s,\0]*+\{\s*+"[^"]{1,64}+"\s*+:')
+_EVENT_OR_TRACE = re.compile(rb'"(ph|traceEvents)"\s*+:')
+_RUBBISH = re.compile(rb"[^{\]]*+")
 _FILLER = re.compile(rb"[\s,\0]*+")  # a crash can leave a file's last pages zeroed
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"', re.DOTALL)
 _BRACKET_STEP = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
@@ -110,7 +109,7 @@ class Reader:
             found = _BETWEEN_EVENTS.finditer(buffer, max(0, len(buffer) - reach))
             cut = max((match.start() + 1 for match in found), default=0)
             reach *= 16
-        block = b"".join((b"[", memoryview(buffer)[_skip_filler(buffer, 0) : cut], b"]"))
+        block = b"".join((b"[", memoryview(buffer)[_skip(_FILLER, buffer, 0) : cut], b"]"))
         try:
             events = decode_events(block)
         except _UNDECODABLE:
@@ -120,49 +119,42 @@ class Reader:
 
     def _take_singly(self, buffer: bytes) -> tuple[list[Event], bytes]:
         events = []
-        start = _skip_filler(buffer, 0)
+        guess = 0
+        start = _skip(_FILLER, buffer, 0)
         while start < len(buffer):
-            if buffer[start] == ord("]"):
-                self.closed = True
+            end: int | None
+            if buffer[start] != ord("{"):
+                end = self._pass_rubbish(buffer, start)
+            else:
+                if guess <= start:
+                    between = _BETWEEN_EVENTS.search(buffer, start)
+                    guess = between.start() + 1 if between else len(buffer)
+                end = guess
+                try:
+                    events.append(decode_event(memoryview(buffer)[start:end]))
+                    _check_depth(buffer[start:end], MAX_DEPTH)
+                except _UNDECODABLE:
+                    end = repair.find_end(buffer, start, guess, more=not self._source.ended)
+                    if end is not None:
+                        events += self._rescue(buffer[start:end], last=end == len(buffer))
+            if end is None:
                 break
-            between = _BETWEEN_EVENTS.search(buffer, start)
-            end = between.start() + 1 if between else len(buffer)
-            try:
-                events.append(decode_event(buffer[start:end]))
-                _check_depth(buffer[start:end], MAX_DEPTH)
-            except _UNDECODABLE:
-                stop = self._find_end(buffer, start, end, last=not between)
-                if stop is None:
-                    break
-                end = stop
-                events += self._rescue(buffer[start:end], last=end == len(buffer))
-            start = _skip_filler(buffer, end)
+            start = _skip(_FILLER, buffer, end)
         return events, buffer[start:]
 
-    def _find_end(self, buffer: bytes, start: int, guess: int, last: bool) -> int | None:
-        """Where the value at `start` ends, or None if that takes more of the file."""
-        if buffer[start] != ord("{") and not last:
-            return buffer.index(b"{", start)  # rubbish between events
-        end = guess
-        while True:
-            text = buffer[start:end].decode("latin-1")
-            try:
-                return start + repair.lenient(text)[1]
-            except json.JSONDecodeError as error:
-                # The guess may have fallen between two objects inside the event's arguments.
-                ran_out = error.pos >= len(text) - 8 or (
-                    end > guess and error.msg.startswith("Unterminated")
-                )
-            except ValueError:  # an integer of thousands of digits
-                ran_out = False
-            if not ran_out or end == len(buffer):
-                break
-            end = min(len(buffer), 2 * end - start + 64)
-        if (last or ran_out) and not self._source.ended:
-            return None
-        if last and (length := repair.end_of_last_event(buffer[start:])):
-            return start + length
-        return guess
+    def _pass_rubbish(self, buffer: bytes, start: int) -> int | None:
+        """Where the next event may start; None if the array closes, or that takes more bytes."""
+        if buffer[start] != ord("]"):
+            self.skipped += 1
+            end = _skip(_RUBBISH, buffer, start)
+            _check_depth(buffer[start:end], MAX_DEPTH)
+            return end
+        # A bracket out of a broken event must not pass for the end, and lose all that follows.
+        later = _EVENT_OR_TRACE.search(buffer, start)
+        if later and later[1] == b"ph":
+            return max(start + 1, buffer.rfind(b"{", start, later.start()))
+        self.closed = bool(later) or self._source.ended or len(buffer) - start > BLOCK_BYTES
+        return None
 
     def _rescue(self, piece: bytes, last: bool) -> list[Event]:
         try:
@@ -177,8 +169,8 @@ class Reader:
         return [event]
 
 
-def _skip_filler(buffer: bytes, start: int) -> int:
-    match = _FILLER.match(buffer, start)
+def _skip(pattern: re.Pattern[bytes], buffer: bytes, start: int) -> int:
+    match = pattern.match(buffer, start)
     return match.end() if match else start
 
 

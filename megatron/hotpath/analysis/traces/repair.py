@@ -18,7 +18,7 @@ _STRING_VALUE = re.compile(
 )
 _ESCAPE_OR_STRAY = re.compile(r'(\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})|["\\]')
 _ARGS = re.compile(r',\s*+"args"\s*+:')
-_EVENT_END = re.compile(r"\}\s*+(?=\]\s*+(?:[,}]|\Z))")
+_LAST_EVENT_END = re.compile(rb"\}\s*+(?=\]\s*+(?:[,}]|\Z))")
 
 
 def mend(piece: bytes, *, last: bool) -> Event | None:
@@ -42,10 +42,28 @@ def mend(piece: bytes, *, last: bool) -> Event | None:
     return None
 
 
-def end_of_last_event(piece: bytes) -> int | None:
-    """Where a broken event stops if the array closes after it."""
-    match = _EVENT_END.search(piece.decode("latin-1"))
-    return match.end() if match else None
+def find_end(buffer: bytes, start: int, guess: int, *, more: bool) -> int | None:
+    """Where the object at `start` ends, or None if that takes the `more` bytes still unread.
+
+    The guess stands if the object is broken. A sound one can end before it, at the end of the
+    array, or after it, when the guess fell between two objects in the event's arguments.
+    """
+    end = min(guess, start + 4096)
+    while True:
+        text = buffer[start:end].decode("latin-1")
+        try:
+            return start + lenient(text)[1]
+        except json.JSONDecodeError as error:
+            ran_out = error.pos >= len(text) - 8 or error.msg.startswith("Unterminated")
+        except ValueError:  # an integer of thousands of digits
+            ran_out = False
+        if not ran_out or end == len(buffer):
+            break
+        end = min(len(buffer), 2 * end - start + 64)
+    if more and (ran_out or guess == len(buffer)):
+        return None
+    closing = _LAST_EVENT_END.search(buffer, start, guess)
+    return closing.end() if closing else guess
 
 
 def _attempts(text: str, last: bool) -> Iterator[str]:

@@ -4,15 +4,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from megatron.hotpath.analysis.traces.intervals import Rows
+from megatron.hotpath.analysis.traces.intervals import Rows, Times
 from megatron.hotpath.analysis.traces.names import Kind, phase_of
-from megatron.hotpath.analysis.traces.table import NO_LINK, Trace
+from megatron.hotpath.analysis.traces.table import NO_LINK, ROW, Trace
 
 # Name numbers, outermost first, and the innermost operator's own call stack if it carries one.
 Stack = tuple[tuple[int, ...], int]
 
 _MAX_FRAMES = 400  # events that overlap without nesting must not make the sweep quadratic
 _CLOCK_NOISE_US = 0.01
+_BATCH = 20_000  # targets at a time, which bounds the memory that their frames take
 
 
 def stacks_of(trace: Trace, targets: Rows) -> list[Stack]:
@@ -21,30 +22,30 @@ def stacks_of(trace: Trace, targets: Rows) -> list[Stack]:
     Ends are not compared: rounding, and the driver's clock, let a child stick out of its parent.
     """
     stacks: list[Stack] = [((), NO_LINK)] * len(targets)
-    if not len(targets):
-        return stacks
-    middle = (targets["start"] + targets["end"]) / 2
-    by_thread = np.lexsort((middle, targets["thread"]))
-    threads, firsts = np.unique(targets["thread"][by_thread], return_index=True)
-    asked = dict(zip(threads.tolist(), np.split(by_thread, firsts[1:]), strict=True))
-    moments = {thread: middle[indices] for thread, indices in asked.items()}
-
-    covering: dict[int, list[Rows]] = {thread: [] for thread in asked}
-    for block in trace.scan(Kind.HOST):
-        for thread in asked.keys() & set(np.unique(block["thread"]).tolist()):
-            rows = block.compress(block["thread"] == thread)
-            first = np.searchsorted(moments[thread], rows["start"], side="left")
-            past = np.searchsorted(moments[thread], rows["end"], side="right")
-            covering[thread].append(rows.compress(past > first))
-
     shared: dict[Stack, Stack] = {}
-    for thread, indices in asked.items():
-        rows = np.concatenate([targets[:0], *covering.pop(thread)])
-        rows = rows.take(np.argsort(rows["start"], kind="stable"))
-        rows["link"][trace.are(rows, Kind.RUNTIME | Kind.PROFILER_STEP)] = NO_LINK
-        for index, stack in zip(indices, _sweep(rows, targets.take(indices)), strict=True):
+    middle = (targets["start"] + targets["end"]) / 2
+    order = np.lexsort((middle, targets["thread"]))
+    new_thread = np.flatnonzero(np.diff(targets["thread"][order], prepend=-2))
+    cuts = sorted({*new_thread.tolist(), *range(0, len(order), _BATCH)})
+    for batch in np.split(order, cuts)[1:]:
+        rows = _covering(trace, targets["thread"][batch[0]], middle[batch])
+        for index, stack in zip(batch.tolist(), _sweep(rows, targets.take(batch)), strict=True):
             stacks[index] = shared.setdefault(stack, stack)
     return stacks
+
+
+def _covering(trace: Trace, thread: int, moments: Times) -> Rows:
+    """The thread's events that hold at least one of the sorted moments, in order of their start."""
+    found = [np.empty(0, ROW)]
+    for block, (first, last) in zip(trace.blocks, trace.block_extents, strict=True):
+        if first <= moments[-1] and moments[0] <= last:
+            near = (block["start"] <= moments[-1]) & (block["end"] >= moments[0])
+            rows = block.compress(near & (block["thread"] == thread))
+            holds = moments[np.searchsorted(moments, rows["start"])] <= rows["end"]
+            found.append(rows.compress(holds & trace.are(rows, Kind.HOST)))
+    rows = np.concatenate(found)
+    rows["link"][trace.are(rows, Kind.RUNTIME | Kind.PROFILER_STEP)] = NO_LINK
+    return rows.take(np.argsort(rows["start"], kind="stable"))
 
 
 def _sweep(rows: Rows, targets: Rows) -> Iterator[Stack]:

@@ -26,7 +26,7 @@ NO_LINK = -1
 _MAX_CACHED_NAMES = 100_000  # names that hold an address need never repeat
 _MAX_DURATION_US = 7 * 86_400e6  # longer is a clock that wrapped
 _BLOCKS_MERGED = 32  # fewer, larger arrays make each later pass cheaper
-_IGNORED, _BEGIN_OR_END = -1, -2
+_IGNORED = -1
 
 
 @dataclass
@@ -56,9 +56,13 @@ class Trace:
         return bool((self.kinds & kind.value).any())
 
     @cached_property
+    def block_extents(self) -> list[tuple[float, float]]:
+        return [(block["start"].min(), block["end"].max()) for block in self.blocks]
+
+    @property
     def extent(self) -> tuple[float, float]:
-        blocks = [block for block in self.blocks if len(block)]
-        return min(b["start"].min() for b in blocks), max(b["end"].max() for b in blocks)
+        starts, ends = zip(*self.block_extents, strict=True)
+        return min(starts), max(ends)
 
 
 def load(path: Path, on_progress: Callable[[int], None] = lambda _: None) -> Trace:
@@ -68,10 +72,10 @@ def load(path: Path, on_progress: Callable[[int], None] = lambda _: None) -> Tra
         reader = Reader(source)
         for events in reader.blocks():
             builder.add(events)
-            if not builder.saw_an_event and (events or reader.skipped > 1):
+            if not builder.saw_an_event and (events or reader.skipped + reader.closed > 1):
                 raise BadTraceError("is not a profiler trace: its list does not hold trace events")
     blocks = builder.finish()
-    if not any(map(len, blocks)):
+    if not blocks:
         cut = "" if reader.closed else "is cut short and "
         raise BadTraceError(f"{cut}holds no timed events")
     cut_short = source.damage or ("" if reader.closed else "cut short")
@@ -131,14 +135,17 @@ class _Builder:
     def add(self, events: list[Event]) -> None:
         if len(self._name_numbers) > _MAX_CACHED_NAMES:
             self._name_numbers.clear()
-        names = self._name_numbers.column(events, "ph", "cat", "name")
-        if (halves := np.flatnonzero(names == _BEGIN_OR_END)).size:
-            self.add(list(self._pair_up([events[i] for i in halves])))
-        events = [events[i] for i in np.flatnonzero(names >= 0).tolist()]
+        types = {event.ph for event in events}
+        self.saw_an_event |= any(types)
+        paired = list(self._pair_up(events)) if types & {"B", "E"} else []
+        events = [event for event in events if event.ph == "X"] + paired
+        names = self._name_numbers.column(events, "cat", "name")
         start = np.array([event.ts for event in events], np.float64)
         duration = np.array([event.dur for event in events], np.float64)
         timed = (np.abs(start) < 1e19) & (duration >= 0) & (duration < _MAX_DURATION_US)
-        self.untimed += len(events) - int(timed.sum())
+        wanted = names != _IGNORED
+        self.untimed += int((wanted & ~timed).sum())
+        timed &= wanted
         at_zero = timed & (start == 0)
         timed &= ~at_zero
         if not self._origin and timed.any():
@@ -147,10 +154,11 @@ class _Builder:
         rows = np.empty(len(events), ROW)
         rows["start"] = np.where(timed, start - self._origin, 0)
         rows["end"] = rows["start"] + duration
-        rows["name"] = names[names >= 0]
+        rows["name"] = names
         rows["thread"] = self._thread_numbers.column(events, "pid", "tid")
         rows["link"] = self._links(events)
-        self._at_zero.append(rows.compress(at_zero))
+        if at_zero.any():
+            self._at_zero.append(rows.compress(at_zero))
         self._recent.append(rows.compress(timed))
         if len(self._recent) >= _BLOCKS_MERGED:
             self._merge_recent()
@@ -168,7 +176,7 @@ class _Builder:
                 return self._blocks
         at_zero["start"] -= self._origin
         at_zero["end"] -= self._origin
-        return [*self._blocks, at_zero]
+        return [*self._blocks, at_zero] if len(at_zero) else self._blocks
 
     def _merge_recent(self) -> None:
         if any(map(len, self._recent)):
@@ -188,8 +196,8 @@ class _Builder:
             for event in events
         ]
 
-    def _pair_up(self, halves: list[Event]) -> Iterator[Event]:
-        for event in halves:
+    def _pair_up(self, events: list[Event]) -> Iterator[Event]:
+        for event in (event for event in events if event.ph in ("B", "E")):
             begun = self._open.setdefault((event.pid, event.tid), [])
             if event.ph == "B":
                 begun.append(event)
@@ -198,12 +206,8 @@ class _Builder:
             else:
                 self.untimed += 1
 
-    def _number_name(self, key: tuple[str, str | None, str | None]) -> int:
-        phase, category, name = key
-        self.saw_an_event |= bool(phase)
-        if phase != "X":
-            return _BEGIN_OR_END if phase in ("B", "E") else _IGNORED
-        name, category = tidy(name or ""), category or ""
+    def _number_name(self, key: tuple[str | None, str | None]) -> int:
+        category, name = key[0] or "", tidy(key[1] or "")
         if (name, category) not in self.names:
             if not (kind := classify(category, name)):
                 return _IGNORED

@@ -39,7 +39,11 @@ def find_timeline(trace: Trace) -> Timeline:
     start, end = marks["start"], marks["end"]
     # A label and a Python frame can both mark one `train_step`; the union makes them one.
     calls = Intervals.of(trace.select(Kind.TRAIN_STEP))
-    if len(calls.start) > len(marks):
+    iterations = trace.select(Kind.ITERATION)
+    if len(iterations) > len(marks):
+        start, end = iterations["start"], iterations["end"]
+        numbers = list(range(1, len(start) + 1))
+    elif len(calls.start) > len(marks):
         # Run each on to the next, so that logging and checkpoints fall inside a step.
         closing = Intervals.of(trace.select(Kind.LOGGING | Kind.CHECKPOINT)).end
         last = max([calls.end[-1], *closing[-1:]])
@@ -83,7 +87,7 @@ def _foreground_threads(trace: Trace) -> list[int]:
             counts += np.bincount(block["thread"], minlength=len(counts))
         return counts
 
-    main = events_by_thread(Kind.PROFILER_STEP | Kind.TRAIN_STEP) > 0
+    main = events_by_thread(Kind.PROFILER_STEP | Kind.ITERATION | Kind.TRAIN_STEP) > 0
     if not main.any():
         # Linux gives the main thread the process's id. 0 stands for a thread that is not known.
         counts = events_by_thread(Kind.HOST)
