@@ -1,0 +1,1 @@
+"""Timers that do not stall the device, and what prints them."""
