@@ -66,6 +66,14 @@ SITES = (
     ),
     KnownSite(
         "file_io",
+        ("hotpath/recording/steps/writer.py",),
+        ("_run",),
+        "hotpath writes its step record.",
+        None,
+        "Nothing to do: it has its own thread.",
+    ),
+    KnownSite(
+        "file_io",
         ("training/checkpointing.py",),
         ("save_checkpoint",),
         "Megatron is saving a checkpoint.",

@@ -117,6 +117,7 @@ def test_the_straggler_is_the_late_rank_whatever_the_clocks(tmp_path, capsys, na
         (lambda rank, step: 0, []),
         (lambda rank, step: 90_000 * (rank == 2 and step == 0), []),  # its profiler started late
         (lambda rank, step: 8_000 * (rank == step), []),  # each in turn
+        (lambda rank, step: 30_000 * ((rank == 2) == (step != 2)), []),  # as often early
         (lambda rank, step: 90_000 * (rank == 2 and step == 2), [[2]]),
         (lambda rank, step: 7_000 * (rank == 2), [[2]]),
         (lambda rank, step: 20_000 * (rank >= 2), [[2, 3]]),
@@ -125,6 +126,18 @@ def test_the_straggler_is_the_late_rank_whatever_the_clocks(tmp_path, capsys, na
 def test_which_lateness_is_a_finding(tmp_path, capsys, delay, late):
     result = run_json(capsys, write_job(tmp_path, delay))
     assert [ranks for cause, ranks in blamed(result) if cause == "straggler"] == late
+
+
+def test_waiting_in_gloo_while_the_host_computes_costs_nothing(tmp_path, capsys):
+    for rank in (0, 1):
+        trace = TraceBuilder(rank, 2)
+        for step, t in enumerate(STEPS):
+            trace.step(step, t, 99_000).add("cpu_op", "aten::mm", t, 80_000)
+            trace.label(
+                "gloo:all_reduce", t + 40_000 * rank, 41_000 - 40_000 * rank, BACKGROUND_TID
+            )
+        trace.write(tmp_path)
+    assert run_json(capsys, tmp_path)["findings"] == []
 
 
 def test_a_rank_that_leaves_a_collective_early_is_not_late(tmp_path, capsys):

@@ -11,6 +11,7 @@ from megatron.hotpath.analysis.traces.model import DeviceTime
 from megatron.hotpath.analysis.traces.names import Kind, classify
 from megatron.hotpath.analysis.traces.summary import summarize
 from megatron.hotpath.errors import UsageError
+from megatron.hotpath.phases import Phase
 from tests.unit_tests.traces.builders import (
     ALL_REDUCE,
     AUTOGRAD_TID,
@@ -134,6 +135,12 @@ def test_labels_of_a_patched_run_give_steps_and_phases(tmp_path):
         "forward": 0,
         "other": 4,
     }
+
+
+def test_the_iteration_label_is_the_step_where_the_profiler_marks_none(tmp_path):
+    trace = TraceBuilder().label(Phase.ITERATION.value, 0, 9_000).label(TRAIN_STEP, 10, 5_000)
+    times = load_steps([trace.label(Phase.LOGGING.value, 6_000, 1_000).write(tmp_path)])
+    assert (times.total_ms.tolist(), times.phase_ms["logging"].tolist()) == ([[9]], [[1]])
 
 
 def test_the_stub_of_a_step_that_ends_a_trace_is_not_a_step(tmp_path):

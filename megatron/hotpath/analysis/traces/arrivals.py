@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from megatron.hotpath.analysis.traces.intervals import Times
 from megatron.hotpath.analysis.traces.model import Collectives, RankSummary
 
 _END_SLACK_US = 50.0
@@ -59,19 +60,25 @@ def compare_arrivals(summaries: Sequence[RankSummary]) -> tuple[list[Arrivals], 
     return [by_rank[rank] for rank in sorted(by_rank)], []
 
 
+def _typical_peer(values: Times) -> Times:
+    """For each rank, which is a row, the median of the other ranks."""
+    ordered = np.sort(values, axis=0)
+    middle = len(values) // 2
+    return np.where(values < ordered[middle], ordered[middle], ordered[middle - 1])
+
+
 def _compare(step: int, group: list[Collectives]) -> list[Lateness]:
     end = np.array([member.end for member in group])  # a row per rank, a column per collective
     duration = end - np.array([member.start for member in group])
     exposed = np.array([member.exposed_us for member in group])
-    typical = len(group) // 2  # the upper median: of two ranks, the one that waited
-    lead = np.sort(duration, axis=0)[typical] - duration
+    lead = _typical_peer(duration) - duration
 
     # Take out each clock's offset. Ends that still differ were not one collective, or not one
     # that waits for everybody, and prove nothing.
     end = end - np.median(end - end[0], axis=1, keepdims=True)
     together = np.abs(end - np.median(end, axis=0)) <= 0.15 * np.abs(lead) + _END_SLACK_US
     last = (duration == duration.min(axis=0)) & (lead > 0) & together
-    late = np.sort(exposed)[typical] - exposed
+    late = _typical_peer(exposed) - exposed
     return [
         Lateness(
             step=step,

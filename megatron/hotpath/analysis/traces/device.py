@@ -7,9 +7,10 @@ from megatron.hotpath.analysis.traces.model import Collectives, DeviceTime, Gap
 from megatron.hotpath.analysis.traces.names import Kind
 from megatron.hotpath.analysis.traces.stacks import spell_out, stacks_of
 from megatron.hotpath.analysis.traces.table import NO_LINK, ROW, Trace
-from megatron.hotpath.analysis.traces.timeline import NO_STEP, Timeline
+from megatron.hotpath.analysis.traces.timeline import NO_STEP, Timeline, foreground_time
 
 GAPS_KEPT = 5
+_BETWEEN_OPERATORS_US = 2000.0  # a pause this short is Python at work, not a wait
 
 
 class Device:
@@ -39,7 +40,8 @@ class Device:
         busy = Intervals.of(events)
         span = float(busy.end[-1] - busy.start[0])
         comm = events.compress(self._trace.are(events, Kind.COMM))
-        return DeviceTime(span, busy.total, max(0.0, span - busy.total), self._exposed(comm))
+        exposed = _exposed(comm, self._compute)
+        return DeviceTime(span, busy.total, max(0.0, span - busy.total), exposed)
 
     def events_by_step(self) -> list[Rows]:
         """The GPU runs behind the host, so an event belongs to the step that launched it."""
@@ -48,9 +50,13 @@ class Device:
     def collectives_by_step(self) -> list[Collectives | None]:
         comm = self._trace.are(self.events, Kind.COMM)
         rows, launches = self.events.compress(comm), self._launches.compress(comm)
-        if not len(rows):
+        compute = self._compute
+        if not len(rows) and self._trace.has(Kind.GLOO):
+            # gloo runs on the host, where a run of operators hides it as kernels hide NCCL.
             rows = launches = self._trace.select(Kind.GLOO)
-        return [self._collectives(part) for part in self._by_step(rows, launches)]
+            operators = foreground_time(self._trace, self._timeline, Kind.TENSOR_OP)
+            compute = Intervals.merge([compute, operators], bridging=_BETWEEN_OPERATORS_US)
+        return [self._collectives(part, compute) for part in self._by_step(rows, launches)]
 
     def blocked_launches(self) -> Rows:
         """Calls that are asynchronous in name, but wait for their copy."""
@@ -79,17 +85,13 @@ class Device:
             gaps.append(Gap(at, float(end[i] - start[i]), number, phase, stack))
         return gaps
 
-    def _exposed(self, comm: Rows) -> float:
-        busy = Intervals.of(comm)
-        return max(0.0, busy.total - self._compute.overlap(busy))
-
     def _by_step(self, rows: Rows, launches: Rows) -> list[Rows]:
         steps = self._timeline.step_at(launches["start"])
         order = np.argsort(steps, kind="stable")
         firsts = np.searchsorted(steps[order], np.arange(len(self._timeline.numbers)))
         return np.split(rows.take(order), firsts)[1:]
 
-    def _collectives(self, rows: Rows) -> Collectives | None:
+    def _collectives(self, rows: Rows, compute: Intervals) -> Collectives | None:
         if not len(rows):
             return None
         numbers, counts = np.unique(rows["name"], return_counts=True)
@@ -100,4 +102,11 @@ class Device:
         )
         rows = np.concatenate([rows.compress(rows["name"] == number) for _, _, number in named])
         signature = tuple((name, count) for name, count, _ in named)
-        return Collectives(signature, rows["start"].copy(), rows["end"].copy(), self._exposed(rows))
+        return Collectives(
+            signature, rows["start"].copy(), rows["end"].copy(), _exposed(rows, compute)
+        )
+
+
+def _exposed(comm: Rows, compute: Intervals) -> float:
+    busy = Intervals.of(comm)
+    return max(0.0, busy.total - compute.overlap(busy))

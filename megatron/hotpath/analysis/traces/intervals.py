@@ -1,5 +1,6 @@
 """Sets of time, as sorted intervals that do not touch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -28,6 +29,14 @@ class Intervals:
     @classmethod
     def of(cls, rows: Rows) -> "Intervals":
         return cls.union(rows["start"], rows["end"])
+
+    @classmethod
+    def merge(cls, parts: Sequence["Intervals"], bridging: float = 0.0) -> "Intervals":
+        """The union of the parts, with gaps of up to `bridging` filled in."""
+        start = np.concatenate([np.empty(0), *(part.start for part in parts)])
+        end = np.concatenate([np.empty(0), *(part.end for part in parts)])
+        merged = cls.union(start, end + bridging)
+        return cls(merged.start, merged.end - bridging)
 
     @property
     def total(self) -> float:

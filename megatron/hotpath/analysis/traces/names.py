@@ -22,6 +22,7 @@ class Kind(IntFlag):
     ITERATION = auto()
     TRAIN_STEP = auto()
     AUTOGRAD = auto()
+    TENSOR_OP = auto()
     FILE = auto()
     WAIT = auto()
     ALLOCATOR = auto()
@@ -111,6 +112,7 @@ _OPERATOR_RULES = _rules(
     (Kind.AUTOGRAD | Kind.BACKWARD, r"\w+Backward\d*$|torch::autograd::\w+$"),
     (Kind.LOADER | Kind.DATA, r"enumerate\(Data(?:Loader|Pipe)\)"),
     (Kind.GC, r"Python GC"),
+    (Kind.TENSOR_OP, r"aten::"),
     (Kind.GLOO, r"gloo:"),
     (Kind.POINT_TO_POINT, r"(?:c10d::|gloo:|nccl:)(?:send|recv)"),
     (Kind.OPTIMIZER, r"Optimizer\.step#|(?:## )?optimizer(?: ##)?$"),

@@ -74,5 +74,9 @@ def _is_late(steps: Sequence[Lateness], step_us: float) -> bool:
     late = fmean(step.late_us for step in steps)
     if fmean(step.confirmed_us for step in steps) < late / 2:
         return False
+    # On a noisy machine the ranks take turns to be late.
+    early = fmean(max(0.0, -step.late_us) for step in steps)
+    if late < 3 * early:
+        return False
     steady = len(steps) >= 3 and min(s.late_us for s in steps) >= STEADILY_LATE_SHARE * step_us
     return steady or late >= LATE_SHARE * step_us

@@ -59,18 +59,19 @@ def find_timeline(trace: Trace) -> Timeline:
     return Timeline(numbers, start, end, True, threads)
 
 
+def foreground_time(trace: Trace, timeline: Timeline, kind: Kind) -> Intervals:
+    blocks = (block.compress(timeline.in_foreground(block)) for block in trace.scan(kind))
+    return Intervals.merge([Intervals.of(block) for block in blocks])
+
+
 def phase_times(trace: Trace, timeline: Timeline) -> list[dict[str, float]]:
     """Host time by phase in each step."""
-    covered = Intervals(np.empty(0), np.empty(0))
+    covered = Intervals.merge([])
     claimed = np.zeros(len(timeline.numbers))
     columns = {}
     for phase, kind in PHASES.items():
         if trace.has(kind):
-            parts = [Intervals.of(b.compress(timeline.in_foreground(b))) for b in trace.scan(kind)]
-            covered = Intervals.union(
-                np.concatenate([part.start for part in (covered, *parts)]),
-                np.concatenate([part.end for part in (covered, *parts)]),
-            )
+            covered = Intervals.merge([covered, foreground_time(trace, timeline, kind)])
             so_far = covered.within(timeline.start, timeline.end)
             columns[phase], claimed = so_far - claimed, so_far
     columns["other"] = timeline.end - timeline.start - claimed
