@@ -1,0 +1,67 @@
+"""What was written into a tree, with hashes: it tells our files from the user's work."""
+
+import hashlib
+import json
+import sysconfig
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from megatron.hotpath.errors import UsageError
+
+NAME = "hotpath-manifest.json"
+FORMAT = 1
+
+type Hashes = dict[str, str]  # path from the tree's root -> SHA-256
+
+
+def files_under(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in folder.walk():
+        folders[:] = set(folders) - {"__pycache__"}
+        yield from (parent / name for name in names)
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def hashes(root: Path, folder: str) -> Hashes:
+    return {
+        path.relative_to(root).as_posix(): digest(path.read_bytes()) if path.is_file() else ""
+        for path in files_under(root / folder)
+    }
+
+
+def render(versions: Mapping[str, str], files: Hashes) -> bytes:
+    """No date and no path of this machine, so the same inputs give the same tree."""
+    body = {
+        "format": FORMAT,
+        "built_for": sysconfig.get_config_var("SOABI"),
+        "versions": versions,
+        "files": dict(sorted(files.items())),
+    }
+    return json.dumps(body, indent=1).encode() + b"\n"
+
+
+def read(root: Path) -> dict[str, Any] | None:
+    path = root / NAME
+    if not path.exists():
+        return None
+    try:
+        body = json.loads(path.read_bytes())
+        if body["format"] > FORMAT:
+            raise UsageError(f"{path} has format {body['format']}; upgrade megatron-hotpath")
+        return {"versions": dict(body["versions"]), "files": dict(body["files"])}
+    except (ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{path} is damaged ({error!r}); restore it") from None
+
+
+def refuse_to_lose_edits(root: Path, folder: str, written: Hashes) -> None:
+    """A file that is merely gone is no loss."""
+    edited = sorted(name for name, now in hashes(root, folder).items() if written.get(name) != now)
+    if edited:
+        more = f" and {len(edited) - 1} more" if edited[1:] else ""
+        raise UsageError(
+            f"this would lose your changes to {root / edited[0]}{more}; "
+            f"move {'them' if more else 'it'} out of the tree first"
+        )

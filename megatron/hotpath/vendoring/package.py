@@ -1,0 +1,59 @@
+"""A copy of hotpath that needs nothing from its machine but torch and Megatron's own needs."""
+
+import importlib.metadata
+import shutil
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from megatron.hotpath import __version__
+from megatron.hotpath.errors import HotpathError
+from megatron.hotpath.vendoring.upstream import copy_package
+
+SOURCE = Path(__file__).parent.parent
+FOLDER = "megatron/hotpath"
+
+# A job needs the first two, and the commands the third. jinja2 and numpy come with torch and Core.
+_BUNDLED = ("msgspec", "nvtx", "rich")
+_FOOTER = """
+
+# Added by `hotpath vendor`: packages for a machine that lacks them. Its own come first.
+import sys
+
+sys.path.append(f"{__path__[0]}/_bundled")
+"""
+
+
+def copy_hotpath(tree: Path) -> dict[str, str]:
+    """Return the version of everything copied."""
+    target = tree / FOLDER
+    copy_package(SOURCE, target)
+    init = target / "__init__.py"
+    init.write_text(init.read_text().removesuffix(_FOOTER) + _FOOTER)
+
+    bundled = target / "_bundled"
+    shutil.rmtree(bundled, ignore_errors=True)  # there if we are ourselves such a copy
+    bundled.mkdir()
+    (bundled / ".gitignore").write_text("# Built for one Python and one kind of CPU.\n*\n")
+    versions = {"megatron-hotpath": __version__}
+    waiting = list(_BUNDLED)
+    while waiting:
+        name = waiting.pop(0)
+        if name not in versions:
+            distribution = _copy_distribution(name, bundled)
+            versions[name] = distribution.version
+            needs = map(Requirement, distribution.requires or ())
+            waiting += [n.name for n in needs if not n.marker or n.marker.evaluate({"extra": ""})]
+    return versions
+
+
+def _copy_distribution(name: str, folder: Path) -> importlib.metadata.Distribution:
+    """With its metadata, which holds its licence."""
+    found = next(iter(importlib.metadata.distributions(name=name)), None)
+    if found is None or not found.files:
+        raise HotpathError(f"cannot copy {name} into the tree; install it with pip first")
+    for file in found.files:
+        if not {"..", "__pycache__"}.intersection(file.parts):  # ".." leads to its scripts
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file.locate(), folder / file)
+    return found

@@ -1,0 +1,65 @@
+"""The lines of enable-hotpath.diff, put into `megatron/core/__init__.py` and taken out again.
+
+`git apply` can only look for a blank line near the top. We parse the file, so that a fork's
+docstring or `__future__` import stays first. On upstream's trees the two give the same bytes.
+"""
+
+import ast
+import codecs
+import re
+from pathlib import Path
+
+from megatron.hotpath.errors import UsageError
+
+TARGET = "megatron/core/__init__.py"
+DIFF = Path(__file__).with_name("enable-hotpath.diff")
+
+
+def _added_lines() -> list[bytes]:
+    hunk = DIFF.read_bytes().partition(b"\n@@")[2]
+    return [line[1:] for line in hunk.splitlines() if line.startswith(b"+")]
+
+
+def _parse(source: bytes) -> ast.Module:
+    try:
+        return ast.parse(source)
+    except (SyntaxError, ValueError) as error:
+        raise UsageError(f"{TARGET} is not valid Python: {error}") from None
+
+
+def is_on(source: bytes) -> bool:
+    call = _added_lines()[-1].decode()
+    return any(ast.unparse(statement) == call for statement in _parse(source).body)
+
+
+def _header_length(source: bytes) -> int:
+    """How many lines must stay above ours: opening comments, docstring, `__future__` imports."""
+    module = _parse(source)
+    length = 0
+    for index, statement in enumerate(module.body):
+        docstring = index == 0 and ast.get_docstring(module) is not None
+        if not docstring and getattr(statement, "module", None) != "__future__":
+            break
+        length = statement.end_lineno or statement.lineno
+    lines = source.removeprefix(codecs.BOM_UTF8).splitlines()
+    while length < len(lines) and lines[length].startswith(b"#"):
+        length += 1
+    return length
+
+
+def turned_on(source: bytes) -> bytes:
+    if is_on(source):
+        return source
+    body = source.removeprefix(codecs.BOM_UTF8)
+    newline = b"\r\n" if b"\r\n" in body else b"\n"
+    lines, at = body.splitlines(keepends=True), _header_length(source)
+    lines[at:at] = [line + newline for line in _added_lines()]
+    return source.removesuffix(body) + b"".join(lines)
+
+
+def turned_off(source: bytes) -> bytes:
+    ours = b"".join(re.escape(line) + rb"\r?\n" for line in _added_lines())
+    result = re.sub(ours, b"", source)
+    if is_on(result):
+        raise UsageError(f"hotpath's lines in {TARGET} have been edited; take them out by hand")
+    return result

@@ -1,0 +1,59 @@
+"""Replace and remove files and folders in a tree, all of them or none."""
+
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from megatron.hotpath.errors import UsageError
+
+
+@contextlib.contextmanager
+def stage_in(root: Path) -> Iterator[Path]:
+    """A scratch folder on the tree's own filesystem, so that a move is a rename."""
+    made = [folder for folder in (root, *root.parents) if not folder.exists()]
+    with contextlib.ExitStack() as cleanup:
+        on_term = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        cleanup.callback(signal.signal, signal.SIGTERM, on_term)
+        try:
+            for folder in reversed(made):
+                folder.mkdir(exist_ok=True)
+                cleanup.callback(_remove_if_empty, folder)
+            stage = Path(tempfile.mkdtemp(prefix=".hotpath-new-", dir=root))
+        except OSError as error:
+            raise UsageError(f"cannot write in {root}: {error.strerror}") from None
+        cleanup.callback(shutil.rmtree, stage, ignore_errors=True)
+        yield stage
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def commit(stage: Path, root: Path, names: Sequence[str]) -> None:
+    """Make each name in `root` what it is in `stage`: absent, if it is absent there."""
+    # Not inside the stage: if putting them back fails too, they must not be deleted with it.
+    old = Path(tempfile.mkdtemp(prefix=".hotpath-old-", dir=root))
+    moves = [
+        move
+        for index, name in enumerate(names)
+        for move in ((root / name, old / str(index)), (stage / name, root / name))
+        if os.path.lexists(move[0])
+    ]
+    begun = []
+    try:
+        for source, destination in moves:
+            begun.append((source, destination))
+            source.rename(destination)
+    except BaseException:
+        for source, destination in reversed(begun):
+            if not os.path.lexists(source):
+                destination.rename(source)
+        old.rmdir()
+        raise
+    shutil.rmtree(old, ignore_errors=True)

@@ -1,0 +1,121 @@
+"""Write a whole tree, or switch hotpath on and off in the user's own."""
+
+import os
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from megatron.hotpath.errors import UsageError
+from megatron.hotpath.vendoring import manifest, package, switch, upstream
+from megatron.hotpath.vendoring.transaction import commit, stage_in
+
+_SCRIPT = "pretrain_gpt.py"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    changed: list[str]  # paths from the root; none if it was already as asked
+    versions: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+def write(root: Path) -> Outcome:
+    """In a tree that we wrote before, megatron/ is renewed and the user's other files stay."""
+    before = manifest.read(root)
+    if before and switch.TARGET in before["files"]:
+        manifest.refuse_to_lose_edits(root, "megatron", before["files"])
+    elif os.path.lexists(root) and (not root.is_dir() or any(root.iterdir())):
+        raise UsageError(
+            f"{root} is not an empty folder; name a new one, or use --apply for your own checkout"
+        )
+
+    source = upstream.find_root()
+    licence, terms = upstream.licence(source)
+    with stage_in(root) as stage:
+        upstream.copy_megatron(source, stage)
+        (stage / switch.TARGET).write_bytes(switch.turned_on((stage / switch.TARGET).read_bytes()))
+        versions = {"megatron-core": upstream.version(source), **package.copy_hotpath(stage)}
+        files = manifest.hashes(stage, "megatron")
+        (stage / manifest.NAME).write_bytes(manifest.render(versions, files))
+        (stage / licence).write_bytes(terms)
+        shutil.copyfile(package.SOURCE / "gpt/__main__.py", stage / _SCRIPT)
+
+        # The user may have put their own script here, or the licence that the wheel lacks.
+        names = ["megatron", manifest.NAME]
+        names += [] if os.path.lexists(root / _SCRIPT) else [_SCRIPT]
+        names += [] if os.path.lexists(root / upstream.LICENSE) else [licence]
+        changed = _commit_differences(stage, root, names)
+
+    warnings = []
+    if not (root / upstream.LICENSE).exists():
+        warnings.append(f"this Megatron Core came with no licence file: see {root / licence}")
+    if not (root / "megatron/training").is_dir():
+        warnings.append("this Megatron Core has no training loop; use --apply on a checkout")
+    return Outcome(changed, versions, warnings)
+
+
+def apply(root: Path) -> Outcome:
+    init = switch.turned_on(_read_init(root))
+    before = manifest.read(root)
+    versions = {"megatron-core": upstream.version(root)}
+    ours = root / package.FOLDER
+    installed_here = before is None and ours.exists() and ours.samefile(package.SOURCE)
+    if not installed_here:
+        if before is None and os.path.lexists(ours):
+            raise UsageError(f"{ours} was not put there by hotpath vendor; move it away first")
+        manifest.refuse_to_lose_edits(root, package.FOLDER, before["files"] if before else {})
+
+    with stage_in(root) as stage:
+        names = []
+        if not installed_here:  # otherwise it is site-packages, and the files are pip's
+            versions |= package.copy_hotpath(stage)
+            earlier = before["files"] if before else {}
+            files = {k: v for k, v in earlier.items() if not k.startswith(f"{package.FOLDER}/")}
+            files |= manifest.hashes(stage, package.FOLDER)
+            (stage / manifest.NAME).write_bytes(manifest.render(versions, files))
+            names = [manifest.NAME, package.FOLDER]
+        _stage_init(stage, root, init)
+        # The switch goes last, and first on the way out, so it never lacks the package.
+        return Outcome(_commit_differences(stage, root, [*names, switch.TARGET]), versions)
+
+
+def revert(root: Path) -> Outcome:
+    init = switch.turned_off(_read_init(root))
+    names = [switch.TARGET]
+    if before := manifest.read(root):
+        manifest.refuse_to_lose_edits(root, package.FOLDER, before["files"])
+        names += [package.FOLDER, manifest.NAME]
+    with stage_in(root) as stage:
+        _stage_init(stage, root, init)
+        return Outcome(_commit_differences(stage, root, names))
+
+
+def _read_init(root: Path) -> bytes:
+    path = root / switch.TARGET
+    if not path.is_file():
+        raise UsageError(f"there is no {path}; name the top folder of a Megatron-LM checkout")
+    if not path.resolve().is_relative_to(root.resolve()) or path.is_symlink():
+        raise UsageError(f"{path} is a link to {path.resolve()}; name the tree that holds it")
+    return path.read_bytes()
+
+
+def _stage_init(stage: Path, root: Path, content: bytes) -> None:
+    path = stage / switch.TARGET
+    path.parent.mkdir(parents=True)
+    path.write_bytes(content)
+    shutil.copymode(root / switch.TARGET, path)
+    if os.geteuid() == 0:  # root in a container, on a user's mounted checkout
+        owner = (root / switch.TARGET).stat()
+        for made in stage.rglob("*"):
+            os.chown(made, owner.st_uid, owner.st_gid)
+
+
+def _commit_differences(stage: Path, root: Path, names: list[str]) -> list[str]:
+    def content(tree: Path, name: str) -> object:
+        return (
+            (tree / name).read_bytes() if (tree / name).is_file() else manifest.hashes(tree, name)
+        )
+
+    changed = [name for name in names if content(stage, name) != content(root, name)]
+    commit(stage, root, changed)
+    return changed
