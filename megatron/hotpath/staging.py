@@ -26,16 +26,22 @@ def staged(targets: Sequence[Path]) -> Iterator[Path]:
         stage = Path(tempfile.mkdtemp(prefix="unfinished-", dir=parent))
     except OSError as error:
         raise UsageError(f"cannot write in {parent}: {error.strerror}") from None
-    # Slurm ends a job with SIGTERM, which by default skips all cleaning up.
-    handler = signal.signal(signal.SIGTERM, _exit)
-    try:
+    with removed_afterwards(stage):
         yield stage
         for target in targets:
             with open(stage / target.name, "rb") as file:
                 os.fsync(file.fileno())
         _swap(stage, targets)
+
+
+@contextlib.contextmanager
+def removed_afterwards(directory: Path) -> Iterator[None]:
+    # Slurm and torchrun end a job with SIGTERM, which by default skips all cleaning up.
+    handler = signal.signal(signal.SIGTERM, _exit)
+    try:
+        yield
     finally:
-        shutil.rmtree(stage, ignore_errors=True)
+        shutil.rmtree(directory, ignore_errors=True)
         signal.signal(signal.SIGTERM, handler)
 
 

@@ -1,4 +1,4 @@
-"""A pool of forked processes for long batch work, which neither hangs nor outlives its parent."""
+"""Forked processes for long batch work, which neither hang their parent nor outlive it."""
 
 import multiprocessing
 import os
@@ -37,9 +37,46 @@ def map_in_order[T, R](
         pool.shutdown(cancel_futures=True)
 
 
+def call_in_child[R](work: Callable[[], R]) -> R:
+    """Call `work` in a process of its own, so that all it opened or mapped is gone afterwards."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+
+    def child() -> None:
+        _follow_parent()
+        try:
+            sender.send(work())
+        except HotpathError as error:
+            sender.send(error)
+        except Exception as error:
+            # A loader worker's error quotes its whole traceback, with the cause last.
+            cause = str(error).strip().rpartition("\n")[2]
+            sender.send(HotpathError(f"{type(error).__name__}: {cause}"))
+
+    process = context.Process(target=child)
+    process.start()
+    sender.close()
+    try:
+        result: R = receiver.recv()
+    except EOFError:
+        process.join()
+        raise HotpathError(f"a worker process died (exit code {process.exitcode})") from None
+    finally:
+        receiver.close()
+        process.kill()
+        process.join()
+    if isinstance(result, HotpathError):
+        raise result
+    return result
+
+
 def _start(work: Callable[[Any], Any]) -> None:
     global _work
     _work = work
+    _follow_parent()
+
+
+def _follow_parent() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_exit_with_parent, daemon=True).start()

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 
 from megatron.hotpath.errors import UsageError
-from megatron.hotpath.quiet import quiet_imports
+from megatron.hotpath.quiet import quietly
 
 _SENTENCES = "to keep sentences apart, give each document as a JSON list of strings"
 _TUNING = "the default of one worker per core is rarely beaten"
@@ -58,7 +58,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def _add_tokenizer_flags(parser: argparse.ArgumentParser) -> None:
     try:
-        with quiet_imports():
+        with quietly():
             from megatron.training.argument_utils import ArgumentGroupFactory
             from megatron.training.config import TokenizerConfig
     except ImportError as error:

@@ -10,7 +10,7 @@ import numpy as np
 
 from megatron.hotpath.errors import UsageError
 from megatron.hotpath.preprocess.lines import Chunk
-from megatron.hotpath.quiet import quiet_imports
+from megatron.hotpath.quiet import quietly
 
 
 @dataclass(frozen=True)
@@ -74,11 +74,12 @@ def _load_tokenizer(args: argparse.Namespace) -> Any:
         raise UsageError(f"{args.tokenizer_type} needs --tokenizer-model")
     if args.vocab_size is None and args.tokenizer_type == "NullTokenizer":
         raise UsageError("NullTokenizer needs --vocab-size")
-    with quiet_imports():
-        from megatron.core.tokenizers.utils.build_tokenizer import build_tokenizer
     try:
-        # Padding the vocabulary is the model's business.
-        return build_tokenizer(argparse.Namespace(**vars(args) | {"pad_vocab_size": False}))
+        with quietly():
+            from megatron.core.tokenizers.utils.build_tokenizer import build_tokenizer
+
+            # Padding the vocabulary is the model's business.
+            return build_tokenizer(argparse.Namespace(**vars(args) | {"pad_vocab_size": False}))
     except Exception as error:
         reason = " ".join(str(error).split())
         if "'AutoTokenizer' is not defined" in reason:
