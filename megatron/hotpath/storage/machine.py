@@ -1,0 +1,72 @@
+"""This machine's memory and mounts."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Mount:
+    type: str
+    options: tuple[str, ...] = ()
+
+    @property
+    def in_memory(self) -> bool:
+        return self.type in ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
+
+    @property
+    def stacked(self) -> bool:
+        return self.type in ("overlay", "unknown") or self.type.startswith("fuse")
+
+    @property
+    def has_own_cache(self) -> bool:
+        """On the client, beside the page cache: the ARC, a page pool, a daemon's, FS-Cache."""
+        fs_cache = any(option.partition("=")[0] == "fsc" for option in self.options)
+        return self.type in ("zfs", "gpfs") or self.type.startswith("fuse") or fs_cache
+
+
+def mounts_of(paths: Sequence[str]) -> list[Mount]:
+    # Of two mounts at one place, the later hides the earlier.
+    mounted = {
+        Path(entry.mountpoint): Mount(entry.fstype, tuple(entry.opts.split(",")))
+        for entry in psutil.disk_partitions(all=True)
+    }
+    return [
+        next((mounted[at] for at in (path, *path.parents) if at in mounted), Mount("unknown"))
+        for path in (Path(os.path.realpath(path)) for path in paths)
+    ]
+
+
+def kernel_id() -> str:
+    """The same for all that share a page cache, containers included."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    except OSError:
+        return socket.gethostname()
+
+
+def memory_bytes(root: Path = Path("/")) -> int:
+    """The most that this process could have cached: RAM, or the tightest cgroup limit above it."""
+    limits = [psutil.virtual_memory().total]
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        memberships = []
+    for membership in memberships:
+        _, controllers, name = membership.split(":", 2)
+        if not controllers:
+            files = ["{}/memory.max", "{}/memory.high"]
+        elif "memory" in controllers.split(","):
+            files = ["memory/{}/memory.limit_in_bytes"]
+        else:
+            continue
+        group = Path(name.lstrip("/"))
+        for file in (file.format(level) for level in (group, *group.parents) for file in files):
+            with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+                limits.append(int((root / "sys/fs/cgroup" / file).read_text()))
+    return int(min(limits))
