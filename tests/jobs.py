@@ -2,6 +2,7 @@
 
 import dataclasses
 import fcntl
+import json
 import os
 import re
 import shutil
@@ -11,6 +12,8 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+
+from tests import forking
 
 ROOT = Path(__file__).resolve().parent.parent
 SCRIPT = ROOT / "pretrain_gpt.py"
@@ -91,6 +94,7 @@ def run(
     env=None,
     prefix=(),
     torchrun=False,
+    forked=False,
     check=True,
     timeout=300,
 ):
@@ -98,6 +102,7 @@ def run(
 
     The ranks are started directly, which keeps their exit codes and output apart and shows a rank
     that hangs, where torchrun would kill it. `prefix` goes before python, with {rank} filled in.
+    `forked` ranks start from a process that has torch imported, which saves most of the time.
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -120,6 +125,9 @@ def run(
     logs = [folder / f"output-{index}.txt" for index in range(len(starts))]
     processes = []
     for (command, variables), log in zip(starts, logs, strict=True):
+        if forked:
+            processes.append(forking.Rank(words, folder, variables, log))
+            continue
         with open(log, "w") as file:
             processes.append(
                 subprocess.Popen(
@@ -142,3 +150,17 @@ def run(
     tails = "\n\n".join(output[-4000:] for output in job.outputs)
     assert None not in codes and not (check and any(codes)), f"exit codes {codes}\n{tails}"
     return job
+
+
+def probe(folder, *flags, plan=None, script=SCRIPT, **options):
+    """Run under tools/step_probe.py. `job.steps[rank]` is what it saw."""
+    options.setdefault("forked", not options.get("prefix") and options.get("device") != "cuda")
+    command = (ROOT / "tools" / "step_probe.py", folder, json.dumps(plan or {}), script)
+    job = run(folder, *flags, script=command, **options)
+    job.steps = [json.loads(f.read_text())["steps"] for f in sorted(job.folder.glob("probe-*"))]
+    return job
+
+
+def numbers(job):
+    """Every rank's losses and gradient norms, at full precision."""
+    return [[(s["step"], s["loss"], s["grad_norm"]) for s in steps] for steps in job.steps]

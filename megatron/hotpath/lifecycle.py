@@ -60,7 +60,10 @@ def statuses() -> list[Status]:
 def imported_megatron() -> tuple[str, Path]:
     """Version and folder. Package metadata would be wrong where a checkout shadows the wheel."""
     core = importlib.import_module("megatron.core")
-    return getattr(core, "__version__", "unknown"), Path(core.__path__[0])
+    version, folder = getattr(core, "__version__", "unknown"), Path(core.__path__[0])
+    if not (folder.parents[1] / ".git").exists():
+        version = version.partition("+")[0]  # the commit of whatever repository encloses it
+    return version, folder
 
 
 def stop_if_a_wanted_patch_is_skipped() -> None:

@@ -21,7 +21,7 @@ def main() -> None:
     if not os.path.isfile(script):
         console.stop(UsageError(f"there is no script at {script!r}"))
 
-    # As under `python SCRIPT`: its folder comes first, so a checkout's own Megatron is the one used.
+    # As under `python SCRIPT`, its folder comes first, so a checkout uses its own Megatron.
     del sys.argv[0]
     folder = os.path.dirname(os.path.realpath(script))
     sys.path[: 0 if sys.flags.safe_path else 1] = [folder]

@@ -54,17 +54,17 @@ class Stream(contextlib.nullcontext[None]):
     wait_stream = wait_event = synchronize
 
 
-def _only_for_start_up(answer: Any) -> Callable[..., Any]:
-    """Megatron's start-up insists on a GPU. Everyone else, torch above all, must see none."""
+def _only_for(asker: str, target: str, answer: Any) -> Swap:
+    """Everyone else, torch above all, must go on seeing no GPU."""
 
-    def replace(original: Callable[[], Any], module: ModuleType) -> Callable[[], Any]:
-        def ask() -> Any:
-            caller = sys._getframe(1).f_globals.get("__name__")
-            return answer if caller == "megatron.training.initialize" else original()
+    def replace(original: Callable[..., Any], module: ModuleType) -> Callable[..., Any]:
+        def ask(*args: Any, **kwargs: Any) -> Any:
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            return answer if caller.startswith(asker) else original(*args, **kwargs)
 
         return ask
 
-    return replace
+    return Swap(target, replace, optional=True, aliases=False)
 
 
 def _always(answer: Any) -> Callable[..., Any]:
@@ -95,8 +95,13 @@ _ANSWERS = {
 }
 
 SWAPS = (
-    Swap("torch.cuda:is_available", _only_for_start_up(True), aliases=False),
-    Swap("torch.cuda:device_count", _only_for_start_up(1), aliases=False),
+    _only_for("megatron.training.initialize", "torch.cuda:is_available", True),
+    _only_for("megatron.training.initialize", "torch.cuda:device_count", 1),
+    # With a device, the loader's pinning thread takes batches from the workers. Without one, the
+    # training thread would, and open a socket for every tensor.
+    _only_for("torch.utils.data.dataloader", "torch.accelerator:is_available", True),
+    _only_for("torch.utils.data.dataloader", "torch.accelerator:current_device_index", 0),
+    _only_for("torch.utils.data._utils", "torch.accelerator:set_device_index", None),
     stand_in("torch.cuda:Stream", Stream),
     stand_in("torch.cuda:Event", Event),
     *(stand_in(f"torch.cuda:{name}", _always(answer)) for name, answer in _ANSWERS.items()),

@@ -66,7 +66,17 @@ def _type(original: Function, module: ModuleType) -> Function:
     return type_
 
 
+def _fetch(tensor: Any, as_numpy: bool = False, **kwargs: Any) -> Any:
+    """MoE's split sizes. Upstream converts only what `is_cuda`."""
+    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+
+
 SWAPS = (
+    Swap(
+        "megatron.core.transformer.moe.moe_utils:maybe_move_tensor_to_cpu",
+        lambda original, module: _fetch,
+        optional=True,
+    ),
     *(Swap(f"torch:{name}", _factory, aliases=False) for name in (*_FACTORIES, *_LIKE, *_RANDOM)),
     Swap("torch:Tensor.to", _to),
     Swap("torch:Tensor.type", _type),

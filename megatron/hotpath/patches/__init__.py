@@ -18,6 +18,7 @@ from megatron.hotpath.patches import (
     step_phases,
     step_record,
     step_tail,
+    time_limit,
     timers,
 )
 
@@ -31,6 +32,7 @@ PATCHES = (
     deferred_checks.PATCH,
     step_tail.PATCH,
     late_logging.PATCH,
+    time_limit.PATCH,
     timers.PATCH,
     step_phases.PATCH,
     # These build on the phases.

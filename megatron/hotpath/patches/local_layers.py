@@ -32,7 +32,11 @@ def flags_in_use(args: Any, table: dict[str, tuple[str, Any]]) -> list[str]:
 
 def silence_fallback_warnings() -> None:
     """Megatron warns of the same thing from many modules on every rank; our one line covers it."""
-    for text in ("Transformer Engine and Apex are not installed", "Apex is not installed"):
+    for text in (
+        "Transformer Engine and Apex are not installed",
+        "Apex is not installed",
+        r"Only transformer-engine.* your version is 0\.0",
+    ):
         warnings.filterwarnings("ignore", message=text)
 
 
@@ -59,10 +63,9 @@ def choose_layers(args: Any) -> None:
         for flag in flags_in_use(args, _NEED_TRANSFORMER_ENGINE):
             _refuse(flag, "Transformer Engine")
         wanted |= {"transformer_impl": "local", "apply_rope_fusion": False}
-        if not _have("apex.normalization"):
+        if not _have("apex.normalization") or args.normalization != "LayerNorm":  # torch's norms
             if args.sequence_parallel and args.tensor_model_parallel_size > 1:
                 _refuse("--sequence-parallel", "Transformer Engine")
-        if not _have("apex.normalization") or args.normalization != "LayerNorm":
             wanted["no_persist_layer_norm"] = True
         if not _have("scaled_masked_softmax_cuda"):
             wanted["masked_softmax_fusion"] = False

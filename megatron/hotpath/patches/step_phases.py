@@ -137,7 +137,7 @@ def _gate(original: Function, module: ModuleType) -> Function:
 
 PATCH = Patch(
     name="phases",
-    reason="Marks the parts of a step for NVTX ranges, the step record, the profiler and the audit.",
+    reason="Marks the parts of a step for NVTX, the step record, the profiler and the audit.",
     swaps=(
         Swap(f"{TRAINING}:train", _train, needs=("get_args",)),
         Swap(f"{TRAINING}:train_step", _train_step, parameters=("optimizer",)),

@@ -1,0 +1,49 @@
+"""Our pretrain_gpt.py with a NaN planted in it, and a look at the weights when it ends.
+
+PLANT is "loss" or "bucket", the rank, the step, and "once" or "always" (on the rerun too).
+"""
+
+import json
+import math
+import os
+from pathlib import Path
+
+from megatron import hotpath
+from megatron.hotpath import gpt
+
+hotpath.install()
+
+from megatron.training import get_args, training  # noqa: E402
+
+where, rank, step, how_often = os.environ["PLANT"].split()
+models, planted = [], []
+train_step = training.train_step
+
+
+def poison(tensor):
+    due = os.environ["RANK"] == rank and get_args().curr_iteration + 1 == int(step)
+    if due and (how_often == "always" or not planted):
+        planted.append(True)
+        return tensor * math.nan
+    return tensor
+
+
+def planting_step(forward, data, model, *args, **kwargs):
+    if not models:
+        models.append(model[0])
+        if where == "loss":
+            model[0].register_forward_hook(lambda module, inputs, output: poison(output))
+        else:
+            weights = dict(model[0].named_parameters())
+            name = next(name for name in weights if name.endswith("0.mlp.linear_fc1.weight"))
+            weights[name].register_hook(poison)
+    return train_step(forward, data, model, *args, **kwargs)
+
+
+if __name__ == "__main__":
+    training.train_step = planting_step
+    try:
+        gpt.main()
+    finally:
+        finite = all(bool(weight.isfinite().all()) for weight in models[0].parameters())
+        Path(f"finite-{os.environ['RANK']}.json").write_text(json.dumps(finite))

@@ -1,0 +1,152 @@
+"""Runs a training script and measures each step from outside, with or without the patches.
+
+    python tools/step_probe.py OUT_DIR PLAN SCRIPT <Megatron flags>
+
+Writes OUT_DIR/probe-RANK.json: each step's time, loss, gradient norm, file calls and host waits.
+PLAN is JSON from a step's number to what changes there: {"4": {"count_waits": true}}, and likewise
+"nvtx" (true or false), "file_delay_us" and "mark" (name each step to strace).
+
+The benchmark and the tests share this. It does not use hotpath's own audit or record, which are
+among the things that it checks.
+"""
+
+import builtins
+import collections
+import functools
+import json
+import os
+import posix
+import resource
+import runpy
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron import hotpath
+
+type Function = Callable[..., Any]
+
+# The ways in which Python learns a tensor's value.
+_READS = ("item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__")
+# These read tensors that live on the host in a GPU run too: Adam's step count and RNG state.
+_HOST_ONLY = {"_get_value", "fork"}
+_FILE_CALLS = ("stat", "lstat", "open", "access", "listdir", "scandir", "readlink")
+
+now: dict[str, Any] = {"file_delay_us": 0, "mark": False}
+counts: collections.Counter[str] = collections.Counter()
+waits: collections.Counter[str] = collections.Counter()
+
+
+def _wait_counted(original: Function) -> Function:
+    def wait(*args: Any, **kwargs: Any) -> Any:
+        frame: Any = sys._getframe(1)
+        if frame.f_code.co_name not in _HOST_ONLY:
+            while frame.f_back and not _is_megatron(frame.f_globals["__name__"]):
+                frame = frame.f_back
+            waits[f"{frame.f_globals['__name__']}.{frame.f_code.co_name}"] += 1
+        return original(*args, **kwargs)
+
+    return wait
+
+
+def _is_megatron(module: str) -> bool:
+    return module.startswith("megatron.") and not module.startswith("megatron.hotpath.cpu")
+
+
+def count_waits() -> None:
+    """On a GPU, what torch itself calls a synchronising operation. On a CPU, tensor reads."""
+    torch.cuda.synchronize = _wait_counted(torch.cuda.synchronize)
+    if torch.cuda.is_available():
+        warnings.filterwarnings("always", message="called a synchronizing CUDA operation")
+        show, count = warnings.showwarning, _wait_counted(lambda *args: None)
+
+        def show_or_count(text: Any, *rest: Any) -> None:
+            (count if "called a synchronizing" in str(text) else show)(text, *rest)
+
+        warnings.showwarning = show_or_count  # type: ignore[assignment]
+        torch.cuda.set_sync_debug_mode("warn")
+    else:
+        for name in _READS:
+            setattr(torch.Tensor, name, _wait_counted(getattr(torch.Tensor, name)))
+
+
+def _slowed(original: Function) -> Function:
+    """Simulates a network filesystem, for the calls that Python makes."""
+
+    @functools.wraps(original)
+    def file_call(*args: Any, **kwargs: Any) -> Any:
+        thread = threading.current_thread()
+        # Python did not start autograd's threads, and knows them as dummies.
+        if thread is threading.main_thread() or thread.name.startswith("Dummy"):
+            counts["file_calls"] += 1
+            until = time.perf_counter() + now["file_delay_us"] / 1e6
+            while time.perf_counter() < until:  # a sleep would overshoot
+                pass
+        return original(*args, **kwargs)
+
+    return file_call
+
+
+def _change(changes: dict[str, Any]) -> None:
+    from megatron.core import utils
+
+    if "file_delay_us" in changes and not hasattr(os.stat, "__wrapped__"):
+        for module in (os, posix):
+            for name in _FILE_CALLS:
+                setattr(module, name, _slowed(getattr(module, name)))
+        builtins.open = _slowed(builtins.open)
+    if "nvtx" in changes:
+        utils.configure_nvtx_profiling(changes["nvtx"])
+    if changes.get("count_waits"):
+        count_waits()
+    now.update(changes)
+
+
+def _watch(training: Any, plan: dict[str, Any], steps: list[dict[str, Any]]) -> None:
+    train_step = training.train_step
+
+    @functools.wraps(train_step)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        if steps:  # a step lasts until the next begins, so its logging is included
+            seconds = time.perf_counter() - steps[-1]["start"]
+            steps[-1].update(seconds=seconds, waits=dict(waits), file_calls=counts["file_calls"])
+        number = training.get_args().curr_iteration + 1
+        _change(plan.get(str(number), {}))
+        if now["mark"]:
+            os.access(f"/step-probe/{number}", os.F_OK)
+        waits.clear()
+        counts.clear()
+        steps.append({"step": number, "start": time.perf_counter()})
+        result = train_step(*args, **kwargs)
+        steps[-1].update(loss=result[0].get("lm loss"), grad_norm=result[5])  # read at the end
+        return result
+
+    training.train_step = watched
+
+
+def main() -> None:
+    folder, plan = Path(sys.argv[1]), json.loads(sys.argv[2])
+    del sys.argv[:3]
+    sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
+    hotpath.install()
+    from megatron.training import training
+
+    steps: list[dict[str, Any]] = []
+    _watch(training, plan, steps)
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    finally:
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident
+        text = json.dumps({"steps": steps, "peak_bytes": peak}, default=float)
+        (folder / f"probe-{os.environ.get('RANK', '0')}.json").write_text(text)
+
+
+if __name__ == "__main__":
+    main()
