@@ -4,8 +4,6 @@ import importlib.metadata
 import shutil
 from pathlib import Path
 
-from packaging.requirements import Requirement
-
 from megatron.hotpath import __version__
 from megatron.hotpath.errors import HotpathError
 from megatron.hotpath.vendoring.upstream import copy_package
@@ -26,6 +24,8 @@ sys.path.append(f"{__path__[0]}/_bundled")
 
 def copy_hotpath(tree: Path) -> dict[str, str]:
     """Return the version of everything copied."""
+    from packaging.requirements import Requirement  # `hotpath doctor` must start without it
+
     target = tree / FOLDER
     copy_package(SOURCE, target)
     init = target / "__init__.py"

@@ -3,13 +3,12 @@
 import contextlib
 import os
 import shutil
-import signal
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from megatron.hotpath.errors import UsageError
+from megatron.hotpath.staging import removed_afterwards
 
 
 @contextlib.contextmanager
@@ -17,8 +16,6 @@ def stage_in(root: Path) -> Iterator[Path]:
     """A scratch folder on the tree's own filesystem, so that a move is a rename."""
     made = [folder for folder in (root, *root.parents) if not folder.exists()]
     with contextlib.ExitStack() as cleanup:
-        on_term = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        cleanup.callback(signal.signal, signal.SIGTERM, on_term)
         try:
             for folder in reversed(made):
                 folder.mkdir(exist_ok=True)
@@ -26,7 +23,7 @@ def stage_in(root: Path) -> Iterator[Path]:
             stage = Path(tempfile.mkdtemp(prefix=".hotpath-new-", dir=root))
         except OSError as error:
             raise UsageError(f"cannot write in {root}: {error.strerror}") from None
-        cleanup.callback(shutil.rmtree, stage, ignore_errors=True)
+        cleanup.enter_context(removed_afterwards(stage))
         yield stage
 
 

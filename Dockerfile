@@ -1,0 +1,10 @@
+# docker build --build-arg NGC_TAG=25.06-py3 -t megatron-hotpath .
+ARG NGC_TAG=25.06-py3
+FROM nvcr.io/nvidia/pytorch:${NGC_TAG}
+
+ARG MEGATRON_CORE=0.19.2
+
+COPY . /opt/megatron-hotpath
+RUN /opt/megatron-hotpath/docker/install.sh /opt/megatron-hotpath "megatron-core==${MEGATRON_CORE}"
+
+WORKDIR /opt/megatron-hotpath

@@ -1,0 +1,146 @@
+"""Combinations that are known to go wrong, each with its fix."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from megatron.hotpath.doctor.filesystems import Cost
+from megatron.hotpath.doctor.machine import Machine
+
+_SLOW_US = 100  # a local disk answers in a few; this is a trip over the network
+
+# What happens without each. The GPU libraries are optional.
+_NEEDED = {
+    "torch": ("nothing runs", True),
+    "pyyaml": ("Megatron cannot be imported", True),
+    "psutil": ("saving a checkpoint fails", True),
+    "msgspec": ("the step record cannot be written", False),
+    "tensorboard": ("--tensorboard-dir gets no events", False),
+    "nvtx": ("coloured NVTX ranges fail", False),
+}
+_BUILT_ON_TORCH = ("transformer-engine", "apex", "flash-attn")
+_ATTENTION_SWITCHES = ("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN")
+
+
+@dataclass(frozen=True)
+class Problem:
+    name: str
+    what: str
+    fix: str
+    fatal: bool = False  # a job would fail
+
+
+def _release(version: str) -> tuple[int, ...]:
+    """Major and minor, or () if unknown. NVIDIA's builds are pre-releases of what they name."""
+    match = re.match(r"(\d+)\.(\d+)", version)
+    return (int(match[1]), int(match[2])) if match else ()
+
+
+def find(machine: Machine, costs: Sequence[Cost]) -> list[Problem]:
+    found = [*_libraries(machine), *_megatron(machine), *_gpus(machine), *_filesystems(costs)]
+    if machine.megatron.error:
+        explained = any(problem.fatal for problem in found)
+        fix = "Mend the above first." if explained else "Mend what the error names."
+        fix = fix if machine.megatron.path else "pip install megatron-core"
+        what = f"Megatron does not start: {machine.megatron.error}"
+        found.append(Problem("megatron-import", what, fix, fatal=True))
+    return sorted(found, key=lambda problem: not problem.fatal)
+
+
+def _libraries(machine: Machine) -> Iterator[Problem]:
+    have, core = machine.libraries, _release(machine.megatron.version)
+    needed = _NEEDED | (
+        {"triton": ("Megatron cannot be imported", True)} if core >= (0, 18) else {}
+    )
+    for name, (result, fatal) in needed.items():
+        if have[name].state != "ok":
+            what = f"{name} is {have[name].state}, so {result}. {have[name].error}".strip()
+            yield Problem(f"no-{name}", what, f"pip install {name}", fatal)
+
+    for name in _BUILT_ON_TORCH:
+        if "No module named 'apex.optimizers'" in have[name].error or (
+            name == "apex" and re.search("pyramid|cryptacular|velruse", have[name].error)
+        ):
+            what = "This apex is an unrelated web toolkit from PyPI, not NVIDIA's."
+            yield Problem("wrong-apex", what, "pip uninstall apex. NGC images have NVIDIA's.")
+        elif have[name].state == "broken":
+            what = f"{name} is installed but cannot be imported: {have[name].error}"
+            fix = (
+                "Run this on a GPU node, where the driver is."
+                if "libcuda.so" in what
+                else f"Rebuild {name} for this torch and CUDA, or uninstall it."
+            )
+            yield Problem(f"broken-{name}", what, fix)
+
+    if _release(have["torch"].version) >= (2, 16):
+        what = f"torch {have['torch'].version} has no torch.jit.script, which Megatron imports."
+        yield Problem("new-torch", what, "pip install 'torch<2.16'", fatal=True)
+    resiliency = have["nvidia-resiliency-ext"]
+    if core >= (0, 17) and () < _release(resiliency.version) < (0, 6):
+        what = f"Core 0.17 and later refuse nvidia-resiliency-ext {resiliency.version}."
+        fix = "pip uninstall nvidia-resiliency-ext, or upgrade it to 0.6 for --async-save."
+        yield Problem("old-resiliency", what, fix, fatal=True)
+
+
+def _megatron(machine: Machine) -> Iterator[Problem]:
+    megatron = machine.megatron
+    if not megatron.path:
+        return
+    if not (0, 16) <= _release(megatron.version) <= (0, 19):
+        what = f"hotpath is tested on Core 0.16 to 0.19, and this is {megatron.version}."
+        yield Problem("untested-core", what, "Compare losses with --hotpath-disable all.")
+    if megatron.installed_version and not megatron.installed_version.startswith(megatron.version):
+        what = f"pip has Core {megatron.installed_version}, but {megatron.path} shadows it."
+        fix = "If that is not meant, leave its folder or take it off PYTHONPATH."
+        yield Problem("shadowed-core", what, fix)
+    if not megatron.has_training:
+        what = "There is no megatron.training: the wheels before 0.17 hold only the library."
+        yield Problem("no-training", what, "Train from a checkout, or upgrade megatron-core.")
+    if megatron.helper_fault:
+        what = f"The datasets' C++ helper cannot load: {megatron.helper_fault}."
+        fix = "Supply what it lacks, or run `hotpath vendor` again with this Python."
+        yield Problem("dataset-helper", what, fix, fatal=True)
+    for patch in machine.patches:
+        if patch["state"] == "skipped":
+            what = f"The patch {patch['name']} cannot apply: {patch['detail']}."
+            fix = "Training works without it. `hotpath patches` says what it would do."
+            yield Problem("skipped-patch", what, fix)
+
+
+def _gpus(machine: Machine) -> Iterator[Problem]:
+    environ, gpus, have = machine.environ, machine.gpus.details, machine.libraries
+    if environ.get("HOTPATH_DEVICE") == "cpu" or have["torch"].state != "ok":
+        return
+    if not gpus.get("devices"):
+        why = machine.gpus.error or gpus.get("why_none") or ""
+        why = why or ("" if gpus.get("cuda") else "It was built without CUDA.")
+        fix = "Run this on a GPU node, or train with --hotpath-device cpu."
+        yield Problem("no-gpu", f"torch sees no GPU. {why}".strip(), fix)
+    built = [int(m[1]) for arch in gpus.get("built_for", []) if (m := re.match(r"sm_(\d+)", arch))]
+    for name, major in {d["name"]: d["capability"][0] for d in gpus.get("devices", [])}.items():
+        if built and major not in {arch // 10 for arch in built}:
+            what = f"This torch has no kernels built for the {name} (compute capability {major})."
+            yield Problem("gpu-not-built-for", what, "Use a torch or an NGC image that has.")
+
+    if have["transformer-engine"].state != "ok":
+        return
+    off = [name for name in _ATTENTION_SWITCHES if environ.get(name) == "0"]
+    if "NVTE_FUSED_ATTN" in off and have["flash-attn"].state != "ok":
+        what = "NVTE_FUSED_ATTN=0 and no flash-attn leave Transformer Engine no fast attention."
+        yield Problem("no-fast-attention", what, "Install flash-attn, or unset the variable.")
+    elif off:
+        what = f"With {off[0]}=0, Megatron's default --attention-backend auto fails an assertion."
+        fix = "Name the backend, as the examples do, or unset the variable."
+        yield Problem("attention-variable", what, fix)
+
+
+def _filesystems(costs: Sequence[Cost]) -> Iterator[Problem]:
+    for cost in costs:
+        if (slowest := max(cost.stat_us, cost.lookup_us)) > _SLOW_US:
+            what = f"A metadata call takes {slowest:,.0f} us at {cost.path} ({cost.type})."
+            fix = (
+                "See whether it can feed the GPUs, with `hotpath storage`."
+                if cost.holds == "data"
+                else "Keep code in the image or on a local disk: every rank's import pays this."
+            )
+            yield Problem("slow-metadata", what, fix)
