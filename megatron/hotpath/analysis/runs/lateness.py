@@ -173,8 +173,7 @@ class Lateness:
         yield self._unless_negligible(found)
 
     def _reads_more_than_peers(self, late: Mask) -> Mask:
-        # Only the first rank of a tensor-parallel group has a loader.
-        roles = [(start.stage, start.tensor_rank == 0) for start in self.run.starts]
+        roles = self.run.roles
         sizes = Counter(roles)
         alone = np.array([sizes[role] == 1 for role in roles])[:, None]
         extra = {

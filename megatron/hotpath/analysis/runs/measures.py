@@ -27,8 +27,11 @@ class Floors:
     @classmethod
     def of(cls, run: Run) -> "Floors":
         # GPUs repeat a step to within a percent. CPU cores share caches, clocks and neighbours.
-        shares, least = ((0.01, 0.02, 0.05), 1.0) if run.on_device else ((0.05, 0.2, 0.5), 2.0)
-        return cls(*(max(least, share * run.step_ms) for share in shares))
+        cost, steady, burst = (0.01, 0.02, 0.05) if run.on_device else (0.05, 0.1, 0.5)
+        steady *= 1 + 4 / len(run.steps) ** 0.5  # a few steps can all be slow by chance
+        good_step_ms = float(np.nanquantile(run.ordinary_ms, 0.25))
+        least_ms = 1.0 if run.on_device else 2.0
+        return cls(*(max(least_ms, share * good_step_ms) for share in (cost, steady, burst)))
 
 
 @dataclass(frozen=True)

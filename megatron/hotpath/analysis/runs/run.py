@@ -32,6 +32,11 @@ class Run:
         return [start.rank for start in self.starts]
 
     @cached_property
+    def roles(self) -> list[tuple[int, bool]]:
+        """Ranks of one role load the same amount: only a tensor group's first has a loader."""
+        return [(start.stage, start.tensor_rank == 0) for start in self.starts]
+
+    @cached_property
     def total_ms(self) -> Grid:
         return np.asarray(sum(self.phase_ms.values()))
 

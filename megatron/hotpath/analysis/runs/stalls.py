@@ -11,6 +11,7 @@ from megatron.hotpath.analysis.runs.measures import (
     beyond_noise,
     loss,
     mean,
+    peer_baseline,
     quantile,
     when,
     who,
@@ -24,7 +25,11 @@ def gc_pauses(run: Run, floors: Floors) -> Iterator[Loss]:
     by_step = worst(paused)
     felt = by_step >= floors.cost
     # Python makes one full collection soon after start-up; that is no pattern yet.
-    if by_step.mean() < floors.cost or felt.sum() < 2:
+    others = paused.copy()
+    others[np.arange(len(paused)), np.nanargmax(paused, axis=1)] = 0
+    again = worst(others)
+    recurs = again.mean() >= floors.cost / 2 or (by_step >= floors.burst).sum() > RECURRING
+    if by_step.mean() < floors.cost or not recurs:
         return
     by_rank = mean(paused, axis=1)
     rows = by_rank >= by_rank.max() / 2
@@ -48,18 +53,19 @@ def gc_pauses(run: Run, floors: Floors) -> Iterator[Loss]:
 def data_waits(run: Run, floors: Floors) -> Iterator[Loss]:
     fetch = run.own_ms("data")
     cpu_wait = run.counts["cpu_wait_us"] / 1000
-    by_rank = mean(beyond_noise(fetch, cpu_wait, floors), axis=1)
-    rows = by_rank > 0
+    # Every fetch takes some time, so a rank that is like its peers gets twice the allowance.
+    rows = beyond_noise(fetch, cpu_wait + floors.steady, floors).any(axis=1)
+    rows |= beyond_noise(fetch - peer_baseline(fetch, run.roles), cpu_wait, floors).any(axis=1)
     if not rows.any():
         # A shared file system stalls a different rank each time.
         stalled = fetch - cpu_wait >= floors.burst
         if stalled.any(axis=0).sum() < RECURRING:
             return
-        rows, by_rank = stalled.any(axis=1), mean(fetch, axis=1)
-    top = int(by_rank.argmax())
+        rows = stalled.any(axis=1)
+    top = int(np.where(rows, mean(fetch, axis=1), -1).argmax())
     usual = 0.0 if rows.all() else float(np.median(quantile(fetch[~rows], 0.5, axis=1)))
     lost = (fetch - usual).clip(0)
-    felt = worst(lost[rows]) >= floors.steady
+    felt = worst(lost[rows]) >= min(floors.steady, floors.burst)
     others = "" if rows.all() else f", against {usual:,.1f} ms on the other ranks"
     found = loss(
         run,

@@ -1,0 +1,84 @@
+import json
+
+import pytest
+
+from megatron.hotpath.commands import main
+from tests.records import both, on, write
+
+ALL = range(4)
+
+
+@pytest.fixture
+def compare(tmp_path, capsys):
+    def run(fault, *flags, **shape):
+        a = write(tmp_path / "a", seed=1, **shape)
+        b = write(tmp_path / "b", fault, seed=2, **shape)
+        code = main(["compare", str(a), str(b), "--json", *flags])
+        return code, json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_the_phase_and_rank_that_changed_are_named(compare):
+    code, result = compare(on([2], backward=200))
+    assert (code, result["gate"]) == (0, None)
+    assert result["step"]["change_ms"] == pytest.approx(200, rel=0.02)
+    phases = result["phases"]
+    assert (phases["backward"]["verdict"], phases["backward"]["rank"]) == ("slower", 2)
+    assert phases["forward"]["verdict"] == "within noise"
+
+
+@pytest.mark.parametrize(
+    ("fault", "code"),
+    [
+        pytest.param(on(ALL, forward=60), 3, id="over"),
+        pytest.param(on(ALL, forward=35), 0, id="under"),
+        pytest.param(on(ALL, forward=-200), 0, id="faster"),
+        pytest.param(on([0], range(0, 99, 4), gc=400), 3, id="a pause in every fourth step"),
+        pytest.param(on([0], [20], data=9000), 0, id="one hiccup"),
+        pytest.param(both(on(ALL, forward=60), on([0], [20], data=9000)), 3, id="over, and hiccup"),
+        pytest.param(on(ALL, [20, 40], checkpoint=9000), 0, id="checkpoints"),
+    ],
+)
+def test_gate(compare, fault, code):
+    got, result = compare(fault, "--fail-over", "5%")
+    assert (got, result["gate"]["passed"]) == (code, code == 0)
+
+
+def test_noise_does_not_fail_the_gate_and_says_so(compare):
+    code, result = compare(on(ALL, [3, 4], forward=400), "--fail-over", "5", steps=range(1, 8))
+    assert (code, result["step"]["verdict"]) == (0, "within noise")
+    assert "over the limit" in result["warnings"][0]
+
+
+def test_a_single_step_is_judged_by_the_limit_alone(compare):
+    code, result = compare(on(ALL, forward=400), "--fail-over", "5", steps=range(1, 3))
+    assert (code, result["step"]["noise_ms"]) == (3, None)
+
+
+def test_traces_are_compared_too(tmp_path, capsys):
+    for name, us in (("a.json", 10_000), ("b.json", 15_000)):
+        events = [
+            {"ph": "X", "cat": "user_annotation", "name": f"ProfilerStep#{step}"}
+            | {"pid": 1, "tid": 1, "ts": step * us, "dur": us - step}
+            for step in range(1, 6)
+        ]
+        (tmp_path / name).write_text(json.dumps({"traceEvents": events}))
+    paths = [str(tmp_path / name) for name in ("a.json", "b.json")]
+    assert main(["compare", *paths, "--fail-over", "20"]) == 3
+    out, err = capsys.readouterr()
+    assert "(+50.0%)" in out
+    assert "over the limit of 20%" in err
+
+
+def test_an_empty_folder_gets_one_message(tmp_path, capsys):
+    (tmp_path / "b").mkdir()
+    assert main(["compare", str(write(tmp_path / "a")), str(tmp_path / "b")]) == 2
+    assert "no step record" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("limit", ["-1", "nan", "inf", "five"])
+def test_a_limit_that_could_never_fail_or_hold_is_refused(capsys, limit):
+    with pytest.raises(SystemExit, match="2"):
+        main(["compare", "a", "b", f"--fail-over={limit}"])
+    assert "expected a percentage" in capsys.readouterr().err

@@ -1,0 +1,72 @@
+import json
+from html.parser import HTMLParser
+
+import numpy as np
+
+from megatron.hotpath.analysis.findings import Finding, costliest_first, name_numbers
+from megatron.hotpath.render import Document, HeatMap, Table, Timeline, charts, show
+from megatron.hotpath.render.page import to_html
+
+ODD = '"><script src=x>[bold]:smile:{{7}}\x1b[2J\udcff'
+SHOWN = r'"><script src=x>[bold]:smile:{{7}}\x1b[2J\udcff'
+DOCUMENT = Document(
+    title=ODD,
+    summary=ODD,
+    tables=[Table(ODD, [ODD], [[ODD]], ODD)],
+    findings=[Finding("gc", [1], np.float32(2), ODD, ODD)],
+    warnings=[ODD],
+    timeline=Timeline(ODD, [1, 2], {ODD: [1.0, 2.0]}),
+    heat_map=HeatMap(ODD, [0], [1, 2], np.array([[1, np.nan]])),
+    next_command=ODD,
+    data={"figures": np.array([1, np.nan])},
+)
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.names, self.text = set(), ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.names |= {tag, *dict(attributes)}
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_users_text_stays_text_in_a_page_that_loads_nothing():
+    page = Page(to_html(DOCUMENT))
+    assert not page.names & {"script", "src", "href", "link", "img"}
+    assert page.text.count(SHOWN) == 14
+
+
+def test_users_text_stays_text_in_a_terminal(capsys):
+    show(DOCUMENT)
+    out = capsys.readouterr().out
+    assert "\x1b" not in out
+    assert out.count(SHOWN) == 10
+
+
+def test_json_keeps_text_whole_and_has_no_nan(capsys):
+    show(DOCUMENT, as_json=True)
+    result = json.loads(capsys.readouterr().out)
+    assert (result["warnings"], result["figures"]) == ([ODD], [1, None])
+
+
+def test_one_slow_rank_in_a_thousand_shows_in_a_heat_map_of_bounded_size():
+    ms = np.full((1000, 900), 100.0)
+    ms[777] = 130
+    cells = charts.cells(HeatMap("", range(1000), range(900), ms))
+    assert len(cells.rows) <= charts.MAX_ROWS and len(cells.columns) <= charts.MAX_COLUMNS
+    assert [label for label, row in cells.rows if row[0][0]] == ["ranks 768-783"]
+
+
+def test_findings_of_unknown_cost_come_last():
+    findings = [Finding("gc", [], ms, "", "") for ms in (None, 0.0, 5.0)]
+    assert [f.ms_per_step for f in costliest_first(findings)] == [5.0, 0.0, None]
+
+
+def test_ranks_are_named_in_runs():
+    assert name_numbers("rank", [3]) == "rank 3"
+    assert name_numbers("rank", [7, 0, 1, 2, 9, 11], limit=2) == "ranks 0-2, 7 and 2 more"

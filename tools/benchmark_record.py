@@ -1,0 +1,98 @@
+"""What the step record adds to a step of 8 microbatches.
+
+    python tools/benchmark_record.py [--device cuda]
+
+The step is empty: it only enters Megatron's phases and makes a data-parallel job's waits. It runs
+with and without the recorder, in turns, and the difference is the record's cost.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from megatron.hotpath import phases
+from megatron.hotpath.patches import step_record
+from megatron.hotpath.phases import Phase
+from megatron.hotpath.record_format import Start, file_name
+from megatron.hotpath.recording.clock import DeviceClock, device_clock
+from megatron.hotpath.recording.steps.recorder import Recorder
+
+MICROBATCHES, WAITS, STEPS, ROUNDS, TARGET_US = 8, 4, 200, 7, 100
+
+collective = step_record._as_wait(lambda work: None, rare=True)
+
+
+def nothing() -> None:
+    pass
+
+
+def train_step() -> None:
+    for _ in range(MICROBATCHES):
+        phases.run(Phase.FORWARD, phases.run, Phase.DATA, nothing)
+        phases.run(Phase.BACKWARD, nothing)
+    for phase in (Phase.GRAD_SYNC, Phase.GATE, Phase.OPTIMIZER):
+        phases.run(phase, nothing)
+    for _ in range(WAITS):
+        collective(None)
+
+
+def iteration() -> None:
+    phases.run(Phase.TRAIN_STEP, train_step)
+    phases.run(Phase.LOGGING, nothing)
+
+
+def measure() -> tuple[float, float]:
+    """CPU microseconds a step: the training thread's median, and the other threads' mean."""
+    own = []
+    others = time.process_time_ns() - time.thread_time_ns()
+    for phases.step in range(1, STEPS + 1):
+        began = time.thread_time_ns()
+        phases.run(Phase.ITERATION, iteration)
+        own.append(time.thread_time_ns() - began)
+        time.sleep(0.001)  # as in training, the writer wakes for each step
+    others = time.process_time_ns() - time.thread_time_ns() - others
+    return statistics.median(own) / 1000, others / STEPS / 1000
+
+
+def measure_recording(clock: DeviceClock | None) -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as directory:
+        start = Start(time=time.time(), first_step=1, rank=0, world_size=1)
+        step_record._recorder = recorder = Recorder(Path(directory), start, clock)
+        phases.listeners.append(recorder)
+        result = measure()
+        phases.listeners.remove(recorder)
+        step_record._recorder = None
+        recorder.close()
+        if Path(directory, file_name(0)).read_bytes().count(b"\n") != STEPS + 1:
+            raise SystemExit("the record lacks steps")
+    return result
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    if parser.parse_args().device == "cuda":
+        import torch
+
+        torch.zeros(1, device="cuda")
+    clock = device_clock()
+    rounds = [(*measure(), *measure_recording(clock)) for _ in range(ROUNDS)]
+    bare, idle, recorded, writer = map(statistics.median, zip(*rounds, strict=True))
+    cost = recorded - bare
+    print(f"phases alone                  {bare:7.1f} us a step")
+    print(f"with the record               {recorded:7.1f} us ({recorded / bare:.1f} times)")
+    print(f"record, on training's thread  {cost:7.1f} us")
+    print(f"record, on its own thread     {writer - idle:7.1f} us")
+    if clock is not None:
+        print("These figures include CUDA events; the target is for the host clock.")
+        return 0
+    print(f"target, under {TARGET_US} us on training's thread: ", end="")
+    print("met" if cost < TARGET_US else "MISSED")
+    return 0 if cost < TARGET_US else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
