@@ -6,7 +6,7 @@ import msgspec
 
 
 class Args(msgspec.Struct, frozen=True, gc=False):
-    correlation: Any = None  # shared by a launch and the device event it caused
+    correlation: int | None = None  # shared by a launch and the device event it caused
     call_stack: Any = msgspec.field(default=None, name="Call stack")  # before torch 1.12
 
 

@@ -68,4 +68,5 @@ def summarize(path: Path, on_progress: Callable[[int], None] = lambda _: None) -
 
 
 def _count(value: object) -> int | None:
-    return int(str(value)) if re.fullmatch(r"[0-9]{1,9}", str(value)) else None
+    match = re.fullmatch(r"([0-9]{1,9})(\.0)?", str(value))
+    return int(match[1]) if match else None

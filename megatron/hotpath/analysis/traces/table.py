@@ -189,7 +189,7 @@ class _Builder:
             NO_LINK
             if (args := event.args) is None
             else args.correlation & 0x7FFFFFFF
-            if type(args.correlation) is int
+            if args.correlation is not None
             else stacks.setdefault(args.call_stack, len(stacks))
             if type(args.call_stack) is str
             else NO_LINK
