@@ -59,7 +59,8 @@ class Timer:
         self._mark: Mark | None = None
         self._host = self._device = self._beyond_host = 0.0
         self._unsettled: deque[tuple[float, Mark, Mark]] = deque()
-        self._origin = 0.0
+        self._origin = 0.0  # the total at the last `reset`
+        self._before_origin = 0  # unsettled spans that ended before it
         self._taken: dict[Reader, float] = {}  # the total at each reader's last reset
 
     def start(self, barrier: bool = False) -> None:
@@ -111,18 +112,20 @@ class Timer:
         self.set_elapsed(0.0)
 
     def set_elapsed(self, value: float) -> None:
-        self._origin = self.totals().time - value
+        self._origin = self.active_time() - value
+        self._before_origin = len(self._unsettled)
         self._taken.clear()
 
     def active_time(self) -> float:
-        return self.totals().time
+        self._settle(wait=False)
+        return self._host + self._beyond_host
 
     def set_barrier_group(self, barrier_group: Any) -> None:
         """There is no barrier."""
 
     def __getstate__(self) -> dict[str, Any]:
         # Megatron copies configs that hold its timers, and CUDA events cannot be copied.
-        return {**vars(self), "_mark": None, "_unsettled": deque()}
+        return {**vars(self), "_mark": None, "_unsettled": deque(), "_before_origin": 0}
 
     def _latest_reset(self) -> float:
         """One who only looks, as Megatron does for TensorBoard, leaves the reset to a neighbour."""
@@ -135,8 +138,12 @@ class Timer:
             if (device := events.seconds_between(start, end, wait)) is None:
                 return
             self._unsettled.popleft()
+            beyond = max(device - host, 0.0)
             self._device += device
-            self._beyond_host += max(device - host, 0.0)
+            self._beyond_host += beyond
+            if self._before_origin:
+                self._before_origin -= 1
+                self._origin += beyond
 
     def _unpaired(self, what: str) -> None:
         if self._strict:

@@ -1,0 +1,1 @@
+"""Finds the file calls and host waits of chosen steps. Imported only if steps were chosen."""
