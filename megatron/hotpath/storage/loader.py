@@ -28,6 +28,8 @@ def import_megatron() -> None:
             import megatron.core.datasets.blended_megatron_dataset_builder
             import megatron.core.datasets.helpers
             import megatron.training.datasets.data_samplers  # noqa: F401
+
+            _tokenizer()  # the first one imports every tokenizer library
     except ImportError as error:
         raise UsageError(f"this needs Megatron Core 0.17 or later, built ({error})") from None
 
@@ -40,7 +42,7 @@ class Epoch:
     index_dir: Path
 
     def build_indices(self) -> None:
-        self._dataset()
+        self.dataset()
 
     def read(self, rank: int) -> tuple[Timing, int]:
         """One rank's share of the epoch: its timing, and the bytes that the kernel counted."""
@@ -56,7 +58,7 @@ class Epoch:
             work.samples, 0, work.micro_batch_size, rank, work.ranks
         )
         batches = torch.utils.data.DataLoader(
-            self._dataset(), batch_sampler=sampler, num_workers=work.num_workers
+            self.dataset(), batch_sampler=sampler, num_workers=work.num_workers
         )
         timing = emulate(batches, work.compute_ms, self._bytes_of)
         return timing, fetched_bytes() - before
@@ -67,12 +69,11 @@ class Epoch:
         token_bytes = sum(self.blend.sources[origin].token_bytes for origin in origins)
         return token_bytes * (self.workload.seq_length + 1)  # the labels reach one token further
 
-    def _dataset(self) -> Any:
+    def dataset(self) -> Any:
         from megatron.core.datasets.blended_megatron_dataset_builder import (
             BlendedMegatronDatasetBuilder,
         )
         from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
-        from megatron.core.tokenizers import MegatronTokenizer
 
         logging.disable(logging.WARNING)
         warnings.simplefilter("ignore")
@@ -84,9 +85,7 @@ class Epoch:
             split="1,0,0",
             path_to_cache=str(self.index_dir),
             mmap_bin_files=self.workload.mmap,
-            tokenizer=MegatronTokenizer.from_pretrained(
-                metadata_path={"library": "null-text"}, vocab_size=1 << 16
-            ),
+            tokenizer=_tokenizer(),
             reset_position_ids=False,
             reset_attention_mask=False,
             eod_mask_loss=False,
@@ -95,6 +94,13 @@ class Epoch:
         # With no size, Megatron makes exactly one pass. Weights need one.
         sizes = [self.workload.samples, 0, 0] if weights else [None] * 3
         return BlendedMegatronDatasetBuilder(GPTDataset, sizes, lambda: True, config).build()[0]
+
+
+def _tokenizer() -> Any:
+    from megatron.core.tokenizers import MegatronTokenizer
+
+    metadata = {"library": "null-text"}
+    return MegatronTokenizer.from_pretrained(metadata_path=metadata, vocab_size=1 << 16)
 
 
 def _apply_random_reads() -> None:
