@@ -50,7 +50,7 @@ def write(
         spent = [{p: int(1000 * own.pop(p, 0)) for p in PHASES} for own in figures]
         slowest = max(sum(us.values()) for us in spent)
         for rank, us in enumerate(spent):
-            waits = Spent(grad_sync=slowest - sum(us.values()) + 5000)
+            waits = Spent(grad_sync=slowest - sum(us.values()) + us["grad_sync"] + 5000)
             phases = Spent(**us | {"grad_sync": waits.grad_sync})
             counts = Counts(**{"microbatches": 8, **figures[rank]})
             device = (phases, waits) if gpu else ()

@@ -67,9 +67,20 @@ def plant():
     GPTModel.forward, GPTDataset.__getitem__ = forward, get_item
 
 
+def record_as_on_a_gpu():
+    """The GPU's path through the recorder, on the CPU mode's stand-in events."""
+    import torch
+
+    from megatron.hotpath.recording import clock
+
+    clock.device_clock = lambda: clock.DeviceClock(torch.cuda)
+
+
 if __name__ == "__main__":
     BLOB.write_bytes(bytes(1 << 20))
     atexit.register(lambda: Path(f"planted-{RANK}.json").write_text(json.dumps(planted)))
     hotpath.install()
     plant()
+    if os.environ.get("AS_ON_A_GPU"):
+        record_as_on_a_gpu()
     main()

@@ -28,8 +28,8 @@ FLAGS = [
 FLAGS += ["--train-iters", LAST + 3]
 
 
-def train(folder, faults, *flags, **options):
-    env = {"FAULTS": json.dumps(faults)}
+def train(folder, faults, *flags, as_on_a_gpu=False, **options):
+    env = {"FAULTS": json.dumps(faults), "AS_ON_A_GPU": "1" * as_on_a_gpu}
     return jobs.run(folder, *flags, script=[SCRIPT], env=env, **options)
 
 
@@ -119,7 +119,9 @@ def test_resumed_job_adds_to_the_record_and_a_full_disk_costs_one_warning(job, t
 def test_model_parallel_job(report, tmp_path, split, name, cause, phase):
     fault = [1, 3, 7]
     flags = [*jobs.MODEL, *jobs.MOCK, split, 2, "--train-iters", 7, "--global-batch-size", 4]
-    job = train(tmp_path, {name: fault}, *flags, "--tensorboard-dir", "tb")
+    as_on_a_gpu = name == "heavy"  # there, a tensor group's own waits are not timed
+    job = train(tmp_path, {name: fault}, *flags, "--tensorboard-dir", "tb", as_on_a_gpu=as_on_a_gpu)
+    assert load_run(tmp_path / "tb").on_device == as_on_a_gpu
     assert phase in assert_found_first(report, job, name, fault, cause)["evidence"]
 
 

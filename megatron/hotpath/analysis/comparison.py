@@ -1,7 +1,7 @@
 """What changed between two sets of step times, and whether it is more than their noise."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -40,8 +40,9 @@ def compare(a: StepTimes, b: StepTimes) -> Comparison:
         name: _change(_phase(a, name), _phase(b, name), a, b, trim=name not in OCCASIONAL)
         for name in {**a.phase_ms, **b.phase_ms}
     }
-    ordinary = (t.total_ms - sum(_phase(t, name) for name in OCCASIONAL) for t in (a, b))
-    return Comparison(_change(next(ordinary), next(ordinary), a, b, trim=True), phases)
+    before, after = (t.total_ms - sum(_phase(t, name) for name in OCCASIONAL) for t in (a, b))
+    step = _change(before, after, a, b, trim=True)
+    return Comparison(replace(step, rank=None), phases)  # all ranks share the step's time
 
 
 def _phase(times: StepTimes, name: str) -> Grid:

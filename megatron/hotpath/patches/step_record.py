@@ -85,8 +85,15 @@ def _make_recorder(directory: Path, first_step: int) -> "Recorder":
         start.tensor_group = state.get_tensor_model_parallel_src_rank()
     if (clock := device_clock()) is None:
         return Recorder(directory, start)
-    stats = functools.partial(torch.cuda.memory_stats_as_nested_dict, torch.cuda.current_device())
-    return Recorder(directory, start, clock, lambda: stats().get("num_alloc_retries", 0))
+    device = torch.cuda.current_device()
+
+    def retries() -> int:
+        try:
+            return int(torch.cuda.memory_stats_as_nested_dict(device)["num_alloc_retries"])
+        except (RuntimeError, KeyError):  # another allocator than torch's caching one
+            return 0
+
+    return Recorder(directory, start, clock, retries)
 
 
 def _as_wait(original: Function, *, rare: bool) -> Function:

@@ -3,20 +3,21 @@
 import numpy as np
 
 from megatron.hotpath.analysis.findings import Finding, costliest_first
+from megatron.hotpath.analysis.runs import stalls
 from megatron.hotpath.analysis.runs.lateness import Lateness
 from megatron.hotpath.analysis.runs.measures import RECURRING, Floors
 from megatron.hotpath.analysis.runs.run import Run
 from megatron.hotpath.analysis.runs.slowdown import slowdown
-from megatron.hotpath.analysis.runs.stalls import checkpoint_stalls, data_waits, gc_pauses
 
 
 def diagnose(run: Run) -> tuple[list[Finding], list[str]]:
     """The findings, costliest first, and all warnings."""
     floors = Floors.of(run)
     lateness = Lateness(run, floors)
-    losses = [*gc_pauses(run, floors), *data_waits(run, floors), *lateness.losses()]
+    losses = [*stalls.gc_pauses(run, floors), *stalls.data_waits(run, floors), *lateness.losses()]
+    losses += stalls.exposed_communication(run, floors)
     explained = sum((found.by_step for found in losses), np.zeros(len(run.steps)))
-    losses += [*slowdown(run, floors, explained), *checkpoint_stalls(run, floors)]
+    losses += [*slowdown(run, floors, explained), *stalls.checkpoint_stalls(run, floors)]
     warnings = [*run.warnings, *lateness.starved_ranks()]
     if len(run.steps) < RECURRING:
         warnings.append(

@@ -2,6 +2,7 @@
 
 import codecs
 import struct
+from array import array
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,7 +27,7 @@ class _Versioned(msgspec.Struct):
 @dataclass
 class Attempt:
     start: Start
-    steps: list[int] = field(default_factory=list)
+    steps: array[int] = field(default_factory=lambda: array("q"))
     rows: bytearray = field(default_factory=bytearray)
     on_device: bool = False
 

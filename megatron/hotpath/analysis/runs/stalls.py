@@ -1,4 +1,4 @@
-"""Losses that the record times directly: garbage collection, batch fetches and checkpoints."""
+"""Losses that the record times directly: collections, fetches, transfers and checkpoints."""
 
 from collections.abc import Iterator
 
@@ -74,11 +74,32 @@ def data_waits(run: Run, floors: Floors) -> Iterator[Loss]:
         lost,
         f"Batches came late {when(run, felt)}. {who(run, top)} spent "
         f"{np.nanmean(fetch[top]):,.1f} ms per step fetching them{others}.",
-        "Raise --num-workers, and keep heavy work out of get_batch. `hotpath storage` measures "
+        "Raise --num-workers, and keep heavy work out of the dataset. `hotpath storage` measures "
         "whether the storage under the data can keep up.",
     )
     if found.by_step.mean() >= floors.cost:
         yield found
+
+
+def exposed_communication(run: Run, floors: Floors) -> Iterator[Loss]:
+    """What even the last rank to arrive waits for is the transfer itself."""
+    # Without every rank, the last to arrive may be a missing one.
+    if not run.on_device or not 1 < len(run.ranks) == run.starts[0].world_size:
+        return
+    waits = run.wait_ms["forward"] + run.wait_ms["grad_sync"] + run.wait_ms["optimizer"]
+    least = np.nan_to_num(waits.min(axis=0))
+    if np.median(least) < 2 * floors.burst:
+        return
+    yield loss(
+        run,
+        "exposed_comm",
+        np.ones(len(run.ranks), dtype=bool),
+        np.broadcast_to(least, waits.shape),
+        f"Even the last rank to arrive waited {least.mean():,.1f} ms per step for gradients and "
+        "parameters, with no computation to hide it.",
+        "Use --overlap-grad-reduce and --overlap-param-gather. If they are on, raise "
+        "--global-batch-size, or check the network with NCCL_DEBUG=INFO.",
+    )
 
 
 def checkpoint_stalls(run: Run, floors: Floors) -> Iterator[Loss]:
@@ -94,5 +115,6 @@ def checkpoint_stalls(run: Run, floors: Floors) -> Iterator[Loss]:
         saving,
         f"Training stood still for a checkpoint {when(run, felt)}, for "
         f"{by_step[felt].mean():,.0f} ms each time.",
-        "Use --async-save, a longer --save-interval, or faster storage for --save.",
+        "Use --async-save with --use-persistent-ckpt-worker, a longer --save-interval, or faster "
+        "storage for --save.",
     )

@@ -13,7 +13,7 @@ from megatron.hotpath.recording.steps import slots
 from megatron.hotpath.recording.steps.writer import FinishedStep
 
 # The slot that begins, its event, the host's time less GC pauses, and those pauses so far.
-Mark = tuple[int, Event, int, int]
+Mark = tuple[int, Event, float, float]
 
 MAX_MARKS = 16_384  # in one step; past that the step keeps its host times only
 MAX_UNREAD_STEPS = 16
@@ -32,12 +32,12 @@ class DeviceTimeline:
         self._stream = self._clock.current_stream()
         self._marks, self._whole = [], True
 
-    def mark(self, slot: int, host_ns: int, gc_ns: int) -> None:
+    def mark(self, slot: int, host_s: float, gc_s: float) -> None:
         event = self._clock.mark(self._stream) if len(self._marks) < MAX_MARKS else None
         if event is None:
             self._whole = False
         else:
-            self._marks.append((slot, event, host_ns, gc_ns))
+            self._marks.append((slot, event, host_s, gc_s))
 
     def end_step(self, step: FinishedStep) -> None:
         self.collect()
@@ -64,17 +64,17 @@ class DeviceTimeline:
     def _settle_oldest(self, *, read: bool) -> None:
         step, marks = self._unread.popleft()
         if read:
-            step.device_ns = self._by_slot(marks)
+            step.device_s = self._by_slot(marks)
         step.awaits_device = False
         self._clock.release(mark[1] for mark in marks)
 
     def _by_slot(self, marks: list[Mark]) -> list[float]:
         elapsed_ms = self._clock.elapsed_ms
-        spans = [1e6 * elapsed_ms(start[1], end[1]) for start, end in pairwise(marks)]
+        spans = [elapsed_ms(start[1], end[1]) / 1000 for start, end in pairwise(marks)]
         # How far the GPU was behind the host at each mark. At its least, the queue was empty.
         lags = [
-            device_ns - (host_ns + gc_ns)
-            for device_ns, (_, _, host_ns, gc_ns) in zip(
+            device_s - (host_s + gc_s)
+            for device_s, (_, _, host_s, gc_s) in zip(
                 accumulate(spans, initial=0.0), marks, strict=True
             )
         ]

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from time import perf_counter_ns
+from time import perf_counter
 
 from megatron.hotpath import phases
 from megatron.hotpath.phases import Phase
@@ -41,10 +41,11 @@ class Recorder(phases.Listener):
         self._device = clock and DeviceTimeline(clock)
         self._writer = Writer(directory, start, allocator_retries)
         self._outer: list[int] = []
-        self._spent = [0] * slots.COUNT
-        self._since = self._microbatches = 0
+        self._spent = [0.0] * slots.COUNT
+        self._microbatches = self._gc_pauses = 0
         self._being_handled = sys.exception()
-        self._gc_ns = self._gc_began = self._gc_pauses = self._gc_ns_before = 0
+        # Seconds as floats: Python adds them faster than integers the size of nanoseconds.
+        self._since = self._gc_seconds = self._gc_began = self._gc_before = 0.0
         gc.callbacks.append(self._on_gc)
 
     def enter(self, phase: Phase) -> None:
@@ -82,9 +83,9 @@ class Recorder(phases.Listener):
         self._writer.close()
 
     def _begin_step(self) -> None:
-        self._spent = [0] * slots.COUNT
+        self._spent = [0.0] * slots.COUNT
         self._microbatches = self._gc_pauses = 0
-        self._gc_ns_before = self._gc_ns
+        self._gc_before = self._gc_seconds
         if self._device:
             self._device.begin_step()
         self._switch(OTHER)
@@ -93,7 +94,7 @@ class Recorder(phases.Listener):
         # Neither one of --iterations-to-skip nor a step that raised says how long steps take.
         if not self._spent[OPTIMIZER] or sys.exception() is not self._being_handled:
             return
-        self._spent[GC] = self._gc_ns - self._gc_ns_before
+        self._spent[GC] = self._gc_seconds - self._gc_before
         step = FinishedStep(
             phases.step, time.time(), self._spent, self._microbatches, self._gc_pauses
         )
@@ -105,8 +106,8 @@ class Recorder(phases.Listener):
     def _switch(self, slot: int) -> None:
         # This clock stands still during a collection, which is a phase of its own. Python may
         # collect as a call returns, so the pauses are read before the time.
-        paused = self._gc_ns
-        now = perf_counter_ns() - paused
+        paused = self._gc_seconds
+        now = perf_counter() - paused
         self._spent[self.slot] += now - self._since
         self._since = now
         self.slot = slot
@@ -115,7 +116,7 @@ class Recorder(phases.Listener):
 
     def _on_gc(self, event: str, _details: object) -> None:
         if event == "start":
-            self._gc_began = perf_counter_ns()
+            self._gc_began = perf_counter()
         elif self._gc_began:
-            self._gc_ns += perf_counter_ns() - self._gc_began
+            self._gc_seconds += perf_counter() - self._gc_began
             self._gc_pauses += 1

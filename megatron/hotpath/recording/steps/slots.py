@@ -46,9 +46,9 @@ def timed_waits(*, in_compute: bool) -> list[bool]:
     ]
 
 
-def fold(ns: Sequence[float]) -> tuple[Spent, Spent]:
-    """From nanoseconds by slot to the record's phases and their waits."""
-    us = [int(value / 1000) if value > 0 else 0 for value in ns]
+def fold(seconds: Sequence[float]) -> tuple[Spent, Spent]:
+    """From seconds by slot to the record's phases and their waits."""
+    us = [round(value * 1e6) if value > 0 else 0 for value in seconds]
     us[OTHER] += us[SCHEDULE]
     us[SCHEDULE] = 0
     waits = us[WAIT:IDLE]

@@ -24,11 +24,11 @@ _CLOSE_SECONDS = 10.0
 class FinishedStep:
     number: int
     time: float
-    host_ns: list[int]  # by slot
+    host_s: list[float]  # seconds by slot
     microbatches: int
     gc_pauses: int
-    awaits_device: bool = False  # the training thread clears it, after setting device_ns
-    device_ns: list[float] | None = None
+    awaits_device: bool = False  # the training thread clears it, after setting device_s
+    device_s: list[float] | None = None
     counted: dict[str, int] = field(default_factory=dict)
 
 
@@ -96,9 +96,9 @@ class Writer:
 
 def _line(step: FinishedStep) -> bytes:
     counts = Counts(step.microbatches, step.gc_pauses, **step.counted)
-    entry = Step(step.number, round(step.time, 3), *slots.fold(step.host_ns), counts)
-    if step.device_ns is not None:
-        entry.device_us, entry.device_wait_us = slots.fold(step.device_ns)
+    entry = Step(step.number, round(step.time, 3), *slots.fold(step.host_s), counts)
+    if step.device_s is not None:
+        entry.device_us, entry.device_wait_us = slots.fold(step.device_s)
     return msgspec.json.encode(entry) + b"\n"
 
 

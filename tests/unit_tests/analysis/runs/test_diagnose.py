@@ -37,6 +37,7 @@ CASES = {
     "all read, always": (on(ALL, read_bytes=90 * MB, kernel_us=40_000), "file_io", ALL, 40),
     "retries": (on([0], FIFTH, forward=150, allocator_retries=1), "allocator", [0], 30),
     "retries on all": (on(ALL, FIFTH, forward=150, allocator_retries=1), "allocator", ALL, 30),
+    "a slow network": (on(ALL, grad_sync=300), "exposed_comm", ALL, 300),
     "checkpoints": (on(ALL, [20, 40], checkpoint=4000), "checkpoint", ALL, 200),
     "slowdown": (lambda r, s: {"forward": 8 * s}, "slowdown", ALL, 120),
     "a straggler from mid-run": (on([1], range(23, 43), forward=300), "straggler", [1], 150),
@@ -92,6 +93,13 @@ def test_a_tensor_group_on_gpus_is_not_blamed_for_one_members_pause(tmp_path):
 def test_a_loaders_pipes_are_not_file_io(tmp_path):
     fault = on([0], backward=400, read_calls=500, read_bytes=9000)
     assert found(tmp_path, fault, ranks=2, tensor=2, gpu=False) == [("straggler", [0], about(400))]
+
+
+def test_waiting_for_a_missing_rank_is_not_blamed_on_the_network(tmp_path):
+    (write(tmp_path, on([3], backward=400)) / "rank-00003.jsonl").unlink()
+    findings, warnings = diagnose(load_run(tmp_path))
+    assert findings == []
+    assert "rank 3 is missing" in warnings[0]
 
 
 def test_retries_whose_cost_cannot_be_told_are_still_named(tmp_path):

@@ -66,7 +66,7 @@ class Machine:
 @pytest.fixture
 def machine(monkeypatch):
     machine = Machine()
-    monkeypatch.setattr(recorder_module, "perf_counter_ns", lambda: machine.host * 10**6)
+    monkeypatch.setattr(recorder_module, "perf_counter", lambda: machine.host / 1000)
     return machine
 
 
