@@ -9,6 +9,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from threading import get_ident
 from time import perf_counter
 from types import CodeType
@@ -22,7 +23,10 @@ _NAME = "hotpath audit"
 _TOOL_IDS = (3, 4, 5, 2, 1, 0)  # the unassigned ones first
 
 # A wait on a GPU is reported by a warning, after the fact, and these are on its way.
-_AFTER_THE_FACT = {warnings.__file__, __file__, __file__.replace("calls.py", "waits.py")}
+_AFTER_THE_FACT = {
+    warnings.filterwarnings.__code__.co_filename,
+    str(Path(__file__).with_name("waits.py")),
+}
 
 
 class Calls:

@@ -32,7 +32,7 @@ _METHOD, _BOUND_METHOD = type(io.FileIO.read), type(len)
 
 
 def call_on(function: Any, first_argument: Any) -> tuple[str, Any] | None:
-    """The name of a possible file call, and what it is made on. Runs for every call, so is quick."""
+    """The name of a possible file call, and what it is made on. Runs for every call."""
     if name := _FUNCTIONS.get(id(function)):
         return name, first_argument
     kind = type(function)

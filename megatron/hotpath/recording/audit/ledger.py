@@ -29,7 +29,7 @@ _WRAPPERS = (
     "/torch/overrides.py",
     "/torch/utils/_contextlib.py",
     "/contextlib.py",
-    "/warnings.py",
+    "warnings.py",
 )
 
 
@@ -62,7 +62,9 @@ def _stack(frame: FrameType | None) -> tuple[Frame, ...]:
         if file.startswith("<frozen importlib"):  # an import is one site, however deep it goes
             frames = [Frame("<import>", 0, "import")]
         elif not any(part in file for part in _WRAPPERS):
-            frames.append(Frame(file, frame.f_lineno, function))
+            # A schedule runs its first and last microbatches from lines of their own.
+            schedule = frames and function.startswith("forward_backward_")
+            frames.append(Frame(file, 0 if schedule else frame.f_lineno, function))
             if function == "train" and file.endswith("/training.py"):
                 break
         frame = frame.f_back

@@ -35,6 +35,7 @@ class Window(phases.Listener):
         self._undo = contextlib.ExitStack()
         self._ledger: Ledger | None = None
         self._first = 0
+        self._handling = sys.exception()  # training may run inside a script's `except`
 
     def enter(self, phase: Phase) -> None:
         if phase is Phase.ITERATION and self._ledger is None and phases.step in self._steps:
@@ -53,7 +54,7 @@ class Window(phases.Listener):
             return
         self._undo.close()
         own = dict(ledger.sites)  # a copy, since another thread may be inside its last callback
-        if sys.exception() is None:
+        if sys.exception() is self._handling:
             everyone: list[Any] = [None] * dist.get_world_size()
             dist.all_gather_object(everyone, own)
             ranks = dict(enumerate(everyone))

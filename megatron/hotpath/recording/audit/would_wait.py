@@ -76,7 +76,7 @@ class _Follower(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        # torch hands us the outermost wrapper of a method, which this call has already been through.
+        # torch hands us a method's outermost wrapper, which this call has been through already.
         for method in _WRAPPED_METHODS:
             if func is getattr(torch.Tensor, method):
                 func = getattr(torch._C.TensorBase, method)
