@@ -56,11 +56,8 @@ def load_run(path: str | Path, window: range | None = None) -> Run:
     rows = [(group[-1].start, _surviving_rows(group, newest)) for group in attempts]
     rows = [(start, found) for start, found in rows if len(found[0])]
     if not rows:
-        raise UsageError(
-            f"{directory} has no step from {window.start} to {window.stop - 1}"
-            if window
-            else f"{directory} has no finished step yet; try again once the job has logged one"
-        )
+        wanted = f"step from {window.start} to {window.stop - 1}" if window else "finished step"
+        raise UsageError(" ".join([f"{directory} has no {wanted} yet.", *warnings]))
     recorded = np.unique(np.concatenate([numbers for _, (numbers, _) in rows]))
     warnings += _gaps([(start.rank, numbers) for start, (numbers, _) in rows], recorded, newest)
     steps = _after_warm_up(recorded, first_steps, warnings)
