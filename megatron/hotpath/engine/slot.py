@@ -7,13 +7,16 @@ from typing import Any
 from megatron.hotpath.engine.patch import Swap, resolve
 from megatron.hotpath.engine.usage import Usage
 
+_INHERITED = object()
+
 
 class Slot:
     def __init__(self, module: ModuleType, swap: Swap) -> None:
         path, _, self._name = swap.qualname.rpartition(".")
         self._module = module
         self._owner = resolve(module, path)
-        self._inherited = self._name not in vars(self._owner)
+        # A class may hold a descriptor that getattr unwraps, or inherit the attribute.
+        self._held = vars(self._owner).get(self._name, _INHERITED)
         self._aliases = swap.aliases and self._owner is module
         self._original = self._value = getattr(self._owner, self._name)
         self.swaps: list[Swap] = []
@@ -29,8 +32,8 @@ class Slot:
         stale, self._value = self._value, value
         # If someone has since wrapped ours, theirs stays.
         if getattr(self._owner, self._name) is stale:
-            setattr(self._owner, self._name, value)
-            if self._inherited and not swaps:
+            setattr(self._owner, self._name, value if swaps else self._held)
+            if vars(self._owner)[self._name] is _INHERITED:
                 delattr(self._owner, self._name)
         if self._aliases and value is not stale:
             _sweep(stale, value)

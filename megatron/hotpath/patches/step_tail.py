@@ -110,7 +110,7 @@ def _loss_scale(original: Function, module: ModuleType) -> Function:
 
 PATCH = Patch(
     name="step-tail",
-    reason="After the optimizer, the loop waits for the GPU to reduce and read values it only logs.",
+    reason="After the optimizer, the loop waits for the GPU to read values that it only logs.",
     swaps=(
         # The loop's own names for them: other callers keep getting floats.
         Swap(
