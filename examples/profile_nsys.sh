@@ -12,7 +12,7 @@ mkdir -p "$RUN_DIR/nsys"
 exec nsys profile \
     --trace=cuda,nvtx --sample=none \
     --capture-range=cudaProfilerApi --capture-range-end=stop \
-    --output="$RUN_DIR/nsys/$HOSTNAME-task${SLURM_PROCID:-0}-attempt${SLURM_RESTART_COUNT:-0}" \
+    --output="$RUN_DIR/nsys/%h-task${SLURM_PROCID:-0}-attempt${SLURM_RESTART_COUNT:-0}" \
     --force-overwrite=true \
     "$(dirname "$0")/train_8b.sh" \
     --profile --profile-step-start 5 --profile-step-end 7 --nvtx-ranges "$@"

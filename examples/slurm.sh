@@ -2,7 +2,8 @@
 # Sourced by the sbatch scripts, which set EXAMPLES and RUN_DIR first.
 
 export NNODES=$SLURM_JOB_NUM_NODES
-first_host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+# A batch script runs on the job's first node. $HOSTNAME may still be the login node's.
+first_host=$(uname -n)
 export RDZV_ENDPOINT=$first_host:$((20000 + SLURM_JOB_ID % 10000))
 # A requeued job keeps its number, and must not join what is left of its last attempt.
 export RDZV_ID=$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}

@@ -1,0 +1,34 @@
+"""Validate flags as rank 0 of WORLD_SIZE, build the model with no memory, and save both."""
+
+import json
+from pathlib import Path
+
+from megatron import hotpath
+
+hotpath.install()
+
+
+def main():
+    import torch
+    from megatron.core import parallel_state
+    from megatron.training import argument_utils, arguments, global_vars
+
+    from megatron.hotpath.gpt.model import build_model
+
+    args = arguments.parse_and_validate_args()
+    argument_utils.pretrain_cfg_container_from_args(args, argument_utils.gpt_config_from_args(args))
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    parallel_state.initialize_model_parallel()
+
+    config = arguments.core_transformer_config_from_args(global_vars.get_args())
+    config.perform_initialization = False
+    torch.cuda.current_device = lambda: "meta"
+    with torch.device("meta"):
+        model = build_model(config)
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    Path("result.json").write_text(json.dumps(vars(args) | {"parameters": parameters}, default=str))
+
+
+if __name__ == "__main__":
+    main()

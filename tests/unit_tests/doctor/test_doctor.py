@@ -1,0 +1,101 @@
+import dataclasses
+import json
+import os
+import time
+
+import pytest
+
+from megatron.hotpath.commands import doctor, main
+from megatron.hotpath.doctor import filesystems, problems
+from megatron.hotpath.doctor.machine import LIBRARIES, Attempt, Library, Machine, Megatron
+from megatron.hotpath.errors import UsageError
+from megatron.hotpath.render import show
+from tests import venvs
+
+B200 = {"name": "NVIDIA B200", "capability": [10, 0], "memory_bytes": 178 * 2**30}
+CORE = Megatron("0.19.2", "/tree/megatron/core", installed_version="0.19.2")
+
+
+def node(libraries=None, built_for=("sm_90", "sm_100"), devices=8, environ=None, **megatron):
+    """A healthy GPU node, but for what is given."""
+    return Machine(
+        dataclasses.replace(CORE, **megatron),
+        dict.fromkeys(LIBRARIES, Library("ok", "2.8.0a0")) | (libraries or {}),
+        Attempt({"cuda": "12.9", "built_for": built_for, "devices": [B200] * devices}),
+        [],
+        environ or {},
+    )
+
+
+OLD_RESILIENCY = {"nvidia-resiliency-ext": Library("ok", "0.4.0")}
+NO_FUSED = {"NVTE_FUSED_ATTN": "0"}
+OLD_CORE = {"version": "0.16.1", "installed_version": ""}
+
+
+@pytest.mark.parametrize(
+    ("machine", "expected"),
+    [
+        (node(), []),
+        (node({"torch": Library("ok", "2.16.0a0")}), ["new-torch"]),
+        (node(OLD_RESILIENCY), ["old-resiliency"]),
+        (node(OLD_RESILIENCY | {"triton": Library("absent")}, **OLD_CORE), []),
+        (node({"triton": Library("absent")}), ["no-triton"]),
+        (node({"flash-attn": Library("broken", error="undefined symbol")}), ["broken-flash-attn"]),
+        (node({"flash-attn": Library("absent")}, environ=NO_FUSED), ["no-fast-attention"]),
+        (node(environ=NO_FUSED), ["attention-variable"]),
+        (node(built_for=["sm_80", "sm_90a"]), ["gpu-not-built-for"]),
+        (node(devices=0), ["no-gpu"]),
+        (node(devices=0, environ={"HOTPATH_DEVICE": "cpu"}), []),
+        (node(version="0.15.0"), ["untested-core", "shadowed-core"]),
+        (node(has_training=False), ["no-training"]),
+        (node(helper_fault="no make"), ["dataset-helper"]),
+    ],
+)
+def test_known_bad_combinations(machine, expected):
+    assert [problem.name for problem in problems.find(machine, [])] == expected
+
+
+def test_a_gpu_node_is_described(capsys):
+    show(doctor.describe(node(), [], [], []))
+    said = capsys.readouterr().out
+    assert "8 x NVIDIA B200 (178 GiB)" in said and "No problem found" in said
+
+
+def test_it_reports_a_wreck_of_an_install(tmp_path, monkeypatch, capsys):
+    venvs.old_resiliency_package(tmp_path)
+    files = {
+        "megatron/core/__init__.py": "print('noise')\nraise RuntimeError('a [bad] fork')\n",
+        "megatron/core/package_info.py": "MAJOR = 0\nMINOR = 18\nPATCH = 0\n",
+        "transformer_engine/__init__.py": "import os\nos.kill(os.getpid(), 11)\n",
+        "apex/__init__.py": "import pyramid_is_missing\n",
+        "flash_attn.py": "__version__ = '2.7.4'\n",
+    }
+    venvs.write_files(tmp_path, files)
+    monkeypatch.chdir(tmp_path)
+    assert main(["doctor", "--json"]) == 1
+
+    said = json.loads(capsys.readouterr().out)
+    assert said["megatron"]["path"] == str(tmp_path / "megatron/core")
+    assert f"a [bad] fork ({tmp_path}/megatron/core/__init__.py:2)" in said["megatron"]["error"]
+    assert "Segmentation fault" in said["libraries"]["transformer-engine"]["error"]
+    assert said["libraries"]["flash-attn"]["version"] == "2.7.4"  # tried after the crash
+    assert said["libraries"]["torch"]["state"] == "ok"
+    assert {problem["name"] for problem in said["problems"]} >= {
+        *("megatron-import", "old-resiliency", "wrong-apex", "broken-transformer-engine"),
+        *("shadowed-core", "dataset-helper"),
+    }
+
+
+def test_data_paths_are_taken_as_megatron_takes_them(tmp_path):
+    (tmp_path / "a.idx").touch()
+    blend = ["0.3", str(tmp_path / "a"), "7", str(tmp_path)]
+    assert filesystems.data_files(blend) == [tmp_path / "a.idx"]  # one for each filesystem
+    with pytest.raises(UsageError, match=r"b\.idx"):
+        filesystems.data_files([str(tmp_path / "b")])
+
+
+def test_a_slow_filesystem_is_a_problem(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda *_: time.sleep(0.001))
+    cost = filesystems.measure("data", tmp_path)
+    assert cost.lookup_us >= 1000
+    assert [problem.name for problem in problems.find(node(), [cost])] == ["slow-metadata"]
