@@ -14,6 +14,7 @@ import torch
 
 from megatron.hotpath import phases
 from megatron.hotpath.known_sites import Cause
+from megatron.hotpath.phases import Phase
 
 MAX_PATHS = 3  # kept per site: a loader may open a new file each time
 
@@ -79,7 +80,8 @@ class Ledger:
 
     def note(self, cause: Cause, call: str, path: str = "") -> Tally:
         """Count a call that this thread is making. The caller adds its time."""
-        phase = phases.stack[-1].name.lower() if phases.stack else "iteration"
+        nesting = [Phase.ITERATION, *phases.stack]
+        phase = (Phase.EVALUATION if Phase.EVALUATION in nesting else nesting[-1]).name.lower()
         if threading.get_ident() == self._training_thread:
             place = phase, "", False
         elif torch._C._current_graph_task_id() >= 0:  # the training thread is waiting for it
