@@ -58,7 +58,11 @@ def compare_readers(title: str, blend: Blend, steps: int, *, evict: bool = True)
         verdicts = ", ".join(sorted({e.verdict for e in epochs}))
         ratio = median(ratios) if ratios else None
         rows.append([name, verdicts, ratio, round(speed[name]), speed[name] / speed["stock"]])
-    return Table(title, ["Reader", "Verdict", "Fetched / asked", "Samples/s", "x stock"], rows)
+    columns = ["Reader", "Verdict", "Fetched / asked", "Samples/s", "x stock"]
+    index_mb = Path(blend.files[1]).stat().st_size / 1e6
+    asked_mb = results["stock"][0].bytes_asked / 1e6
+    note = f"Asked: {asked_mb:.1f} MB. Fetched includes reads of the {index_mb:.1f} MB .idx."
+    return Table(title, columns, rows, note)
 
 
 def loader_tables(directory: Path, size: int) -> Iterator[Table]:

@@ -56,8 +56,9 @@ class Outcome:
 
 
 def against_memory(size: int, memory: int) -> str:
+    ratio = f"{100 * size // memory / 100:,.2f}" if 100 * size >= memory else "under 0.01"
     return (
-        f"the dataset ({format_size(size)}) is {size / memory:.3g} times the memory of all nodes "
+        f"the dataset ({format_size(size)}) is {ratio} times the memory of all nodes "
         f"({format_size(memory)})"
     )
 
@@ -161,7 +162,8 @@ def _warnings(outcome: Outcome) -> list[str]:
     if outcome.wants_random_reads:
         warnings.append(
             f"Read-ahead fetched {outcome.amplification:.0f} times the bytes asked for. Measure "
-            "again with --hotpath-enable random-reads, and if that is faster, train with it."
+            "again with --hotpath-enable random-reads. If that is faster, and the dataset you "
+            "train on is larger than memory, train with it too."
         )
     if outcome.blend.size_bytes < MEMORY_FACTOR * outcome.memory_bytes:
         warnings.append(
