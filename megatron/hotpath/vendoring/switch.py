@@ -13,6 +13,7 @@ from megatron.hotpath.errors import UsageError
 
 TARGET = "megatron/core/__init__.py"
 DIFF = Path(__file__).with_name("enable-hotpath.diff")
+_LINE_END = rb"(?:\r\n?|\n)"
 
 
 def _added_lines() -> list[bytes]:
@@ -51,14 +52,14 @@ def turned_on(source: bytes) -> bytes:
     if is_on(source):
         return source
     body = source.removeprefix(codecs.BOM_UTF8)
-    newline = b"\r\n" if b"\r\n" in body else b"\n"
+    newline = first[0] if (first := re.search(_LINE_END, body)) else b"\n"
     lines, at = body.splitlines(keepends=True), _header_length(source)
     lines[at:at] = [line + newline for line in _added_lines()]
     return source.removesuffix(body) + b"".join(lines)
 
 
 def turned_off(source: bytes) -> bytes:
-    ours = b"".join(re.escape(line) + rb"\r?\n" for line in _added_lines())
+    ours = b"".join(re.escape(line) + _LINE_END for line in _added_lines())
     result = re.sub(ours, b"", source)
     if is_on(result):
         raise UsageError(f"hotpath's lines in {TARGET} have been edited; take them out by hand")
