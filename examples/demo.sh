@@ -23,11 +23,12 @@ echo "Training on $ranks rank(s), device $device. Megatron's whole log is in $ru
 if ! python -m torch.distributed.run --nproc-per-node "$ranks" \
     --master-addr 127.0.0.1 --master-port "$port" pretrain_gpt.py --hotpath-device "$device" \
     --num-layers 2 --hidden-size 128 --num-attention-heads 4 \
-    --seq-length 128 --max-position-embeddings 128 --micro-batch-size 4 --global-batch-size 16 \
-    --train-iters 100 --lr 3e-3 --lr-warmup-iters 5 --lr-decay-style cosine \
+    --hidden-dropout 0 --attention-dropout 0 \
+    --seq-length 64 --max-position-embeddings 64 --micro-batch-size 4 --global-batch-size 16 \
+    --train-iters 150 --lr 1.5e-3 --lr-warmup-iters 10 --lr-decay-style cosine \
     --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather \
     --data-path "$run/corpus_text_document" --split 95,5,0 "${tokenizer[@]}" --num-workers 0 \
-    --log-interval 10 --eval-interval 100 --eval-iters 2 --tensorboard-dir "$run/tensorboard" \
+    --log-interval 10 --eval-interval 150 --eval-iters 2 --tensorboard-dir "$run/tensorboard" \
     2>&1 | tee "$run/log" |
     sed -unE -e '/^\[hotpath\] [^T]/p' -e 's/.*(iteration +[0-9]+\/ +[0-9]+) .*(lm loss: \S+).*/\1  \2/p'; then
     tail -n 40 "$run/log" >&2

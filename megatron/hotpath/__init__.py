@@ -8,9 +8,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from megatron.hotpath.recording.region import region
-
     from megatron.hotpath.lifecycle import install, uninstall
+    from megatron.hotpath.recording.region import region
 
 __version__ = "0.1.0"
 __all__ = ["install", "region", "uninstall"]

@@ -8,6 +8,8 @@ from megatron.hotpath.errors import HotpathError
 
 PREFIX = "[hotpath]"
 
+stopped = False
+
 
 def say(text: str) -> None:
     """Print on rank 0 only. The rank comes from the launcher, so this works before and after
@@ -24,5 +26,7 @@ def warn(text: str) -> None:
 
 def stop(error: HotpathError) -> NoReturn:
     """End the job with one line and no traceback, even from deep inside Megatron."""
+    global stopped
+    stopped = True
     warn(str(error))
     raise SystemExit(error.exit_code)

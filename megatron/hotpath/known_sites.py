@@ -138,6 +138,30 @@ SITES = (
         "Megatron's timers wait for the GPU at every start and stop.",
         "timers",
     ),
+    KnownSite(
+        "host_sync",
+        _TRAINING,
+        ("checkpoint_and_decide_exit",),
+        "With --exit-duration-in-mins, the ranks agree after every step whether time is up.",
+        "time-limit",
+        direct=True,
+    ),
+    KnownSite(
+        "host_sync",
+        ("dist_signal_handler.py",),
+        ("signals_received",),
+        "With --exit-signal-handler, every rank's signal flag is read after every step.",
+        None,
+        "Where a time limit will do, use --exit-duration-in-mins instead.",
+    ),
+    KnownSite(
+        "host_sync",
+        ("p2p_communication.py",),
+        ("_communicate",),
+        "Megatron waits for the GPU after each batched transfer between pipeline stages.",
+        None,
+        "An interleaved pipeline (--num-layers-per-virtual-pipeline-stage) does not batch them.",
+    ),
 )
 
 # Frames that only pass a call on, and so do not count against `direct`.

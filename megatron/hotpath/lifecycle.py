@@ -25,14 +25,14 @@ def install() -> None:
         return
     try:
         chosen, rest = settings.parse(sys.argv[1:], os.environ)
-        first = []
+        device = []
         if chosen.device == "cpu":
             from megatron.hotpath import cpu
 
-            first.append(cpu.prepare())
+            device.append(cpu.prepare())
         from megatron.hotpath.patches import PATCHES, local_layers
 
-        patches = [*first, *PATCHES]
+        patches = [*PATCHES, *device]
         off = selection.disabled(patches, chosen)
     except HotpathError as error:
         console.stop(error)
@@ -88,12 +88,14 @@ def announce() -> None:
     lines = [f"megatron-hotpath {__version__} on Megatron Core {version} from {folder}"]
     for status in statuses():
         detail = f" ({status.detail})" if status.detail else ""
-        lines.append(f"  {status.patch.name:<16} {status.state}{detail}")
+        lines.append(f"  {status.patch.name:<17} {status.state}{detail}")
     console.say("\n".join(lines))
     atexit.register(_say_what_ran)
 
 
 def _say_what_ran() -> None:
+    if console.stopped:  # the reason should be the last line
+        return
     final = statuses()
     for heading, names in {
         "called": [s.patch.name for s in final if s.called],

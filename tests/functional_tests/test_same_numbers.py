@@ -69,4 +69,4 @@ def test_patches_stand_alone(tmp_path, names):
     flags = [*BASE, "--bf16", "--global-batch-size", 2, "--train-iters", 3, "--log-interval", 2]
     rest = jobs.probe(tmp_path / "rest", *flags, "--hotpath-disable", names, ranks=1)
     assert jobs.numbers(rest) == jobs.numbers(jobs.probe(tmp_path / "all", *flags, ranks=1))
-    assert f"{names.split(',')[0]:<16} disabled" in rest.output
+    assert f"{names.split(',')[0]:<17} disabled" in rest.output

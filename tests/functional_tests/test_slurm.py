@@ -33,7 +33,6 @@ def test_a_job_trains_saves_requeues_and_finishes(cluster, tmp_path):
         tmp_path,
         "train.sbatch",
         *("--exit-interval", 4),
-        "--no-load-optim",  # Megatron cannot load its distributed optimizer without TE or Apex
         TRAIN_ITERS=6,
         TRAIN_SCRIPT=recipes.EXAMPLES / "time_your_block.py",
     )

@@ -100,7 +100,7 @@ def test_resumed_job_adds_to_the_record_and_a_full_disk_costs_one_warning(job, t
     record = shutil.copytree(job.folder / "tb" / "hotpath", tmp_path / "record")
     (record / "rank-00001.jsonl").unlink()
     (record / "rank-00001.jsonl").symlink_to("/dev/full")
-    flags = ["--load", job.folder / "saved", "--no-load-optim", "--hotpath-dir", record]
+    flags = ["--load", job.folder / "saved", "--hotpath-dir", record]
     resumed = jobs.run(tmp_path, *FLAGS, *flags)
     assert sorted(resumed.losses) == [LAST + 1, LAST + 2, LAST + 3]
     assert [text.count("No space left on device") for text in resumed.outputs] == [0, 1]

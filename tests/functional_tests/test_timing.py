@@ -43,7 +43,7 @@ def stock(tmp_path_factory):
 def resume(job, folder, *flags, **options):
     shutil.copytree(job.folder / "saved", folder / "saved")
     (folder / "saved/latest_checkpointed_iteration.txt").write_text("2")
-    return run(folder, "--load", "saved", "--no-load-optim", *flags, **options)
+    return run(folder, "--load", "saved", *flags, **options)
 
 
 def tables(job):

@@ -59,7 +59,7 @@ def main(args: argparse.Namespace) -> int:
     print("Megatron Core {version} from {path}\n".format(**found["megatron"]))
     for patch in found["patches"]:
         text = patch["reason"] + (f" ({patch['detail']})" if patch["detail"] else "")
-        head = f"{patch['name']:<17}{patch['state']:<12}"
+        head = f"{patch['name']:<18}{patch['state']:<12}"
         print(textwrap.fill(text, 100, initial_indent=head, subsequent_indent=" " * len(head)))
     for warning in found["warnings"]:
         print(f"warning: {warning}")

@@ -29,6 +29,7 @@ _NEED_A_GPU = {
     "--log-energy": ("log_energy", False),
     "--log-straggler": ("log_straggler", False),
     "--gpu-sniff-test-interval": ("gpu_sniff_test_interval", None),
+    "--use-persistent-ckpt-worker": ("use_persistent_ckpt_worker", False),
     "--inprocess-restart": ("inprocess_restart", False),
 }
 

@@ -32,6 +32,8 @@ class Engine:
         self.apply_ready()
 
     def uninstall(self) -> None:
+        if self._hook not in sys.meta_path:
+            return
         sys.meta_path.remove(self._hook)
         self._waiting.clear()
         for slot in reversed(self._slots.values()):

@@ -36,13 +36,18 @@ class Slot:
             if vars(self._owner)[self._name] is _INHERITED:
                 delattr(self._owner, self._name)
         if self._aliases and value is not stale:
-            _sweep(stale, value)
+            # A replacement that a patch defines at module level keeps its name there.
+            _sweep(stale, value, spare=None if stale is self._original else _home(stale))
 
 
-def _sweep(stale: Any, value: Any) -> None:
-    for module in list(sys.modules.values()):
+def _home(value: Any) -> str | None:
+    return value.__globals__["__name__"] if hasattr(value, "__globals__") else value.__module__
+
+
+def _sweep(stale: Any, value: Any, spare: str | None) -> None:
+    for module_name, module in list(sys.modules.items()):
         # Lazy modules import on any attribute access, so go around their hooks.
-        if issubclass(type(module), ModuleType):
+        if issubclass(type(module), ModuleType) and module_name != spare:
             names = object.__getattribute__(module, "__dict__")
             for name in [name for name, held in list(names.items()) if held is stale]:
                 names[name] = value

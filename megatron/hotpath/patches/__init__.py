@@ -12,6 +12,7 @@ from megatron.hotpath.patches import (
     nvtx_decorator,
     nvtx_names,
     nvtx_ranges,
+    optimizer_resume,
     profiler,
     random_reads,
     startup,
@@ -25,6 +26,7 @@ from megatron.hotpath.patches import (
 PATCHES = (
     dataset_helpers.PATCH,
     local_layers.PATCH,
+    optimizer_resume.PATCH,
     startup.PATCH,
     call_info.PATCH,
     nvtx_names.PATCH,

@@ -48,13 +48,14 @@ def _list_flags(original: Callable[..., Any], module: ModuleType) -> Callable[..
     return add_megatron_arguments
 
 
-def _preceded_by(*actions: Callable[[], None]) -> Callable[..., Any]:
+def _announcing(check: Callable[[], None]) -> Callable[..., Any]:
     def replace(original: Callable[..., Any], module: ModuleType) -> Callable[..., Any]:
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            for action in actions:
-                action()
-            return original(*args, **kwargs)
+            check()
+            result = original(*args, **kwargs)
+            lifecycle.announce()
+            return result
 
         return wrapper
 
@@ -68,12 +69,12 @@ PATCH = Patch(
         Swap("megatron.training.arguments:add_megatron_arguments", _list_flags, optional=True),
         Swap(
             "megatron.training.arguments:validate_args",
-            _preceded_by(stop_without_a_device, lifecycle.announce),
+            _announcing(stop_without_a_device),
         ),
         # For loops of the user's own, which never import megatron.training.
         Swap(
             "megatron.core.parallel_state:initialize_model_parallel",
-            _preceded_by(lifecycle.announce),
+            _announcing(lifecycle.stop_if_a_wanted_patch_is_skipped),
         ),
     ),
     essential=True,

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megatron.hotpath import lifecycle
 from megatron.hotpath.engine import Engine, State
 from megatron.hotpath.errors import HotpathError, UsageError
 from megatron.hotpath.quiet import quietly
@@ -106,6 +107,9 @@ def _tokenizer() -> Any:
 def _apply_random_reads() -> None:
     from megatron.hotpath.patches.random_reads import PATCH
 
+    # In a vendored tree, importing Megatron has installed it already.
+    if any(s.patch is PATCH and s.state is State.APPLIED for s in lifecycle.statuses()):
+        return
     engine = Engine([PATCH], {})
     engine.install()
     (status,) = engine.statuses()

@@ -18,7 +18,12 @@ def tool(name):
 
 def test_shellcheck():
     scripts = [path for path in EXAMPLES.iterdir() if path.suffix in (".sh", ".sbatch", ".env")]
-    venvs.run(tool("shellcheck"), "--external-sources", jobs.ROOT / "docker/install.sh", *scripts)
+    scripts += [
+        *jobs.ROOT.glob("tools/*.sh"),
+        jobs.ROOT / "docker/install.sh",
+        jobs.ROOT / ".ci/run",
+    ]
+    venvs.run(tool("shellcheck"), "--external-sources", *scripts)
 
 
 @pytest.mark.skipif(not tool("hadolint"), reason="hadolint is not installed")

@@ -1,0 +1,33 @@
+"""A user's script that, like upstream's, builds the transformer config for every microbatch."""
+
+import sys
+
+from megatron.core.transformer import TransformerConfig
+from megatron.training import get_args
+from megatron.training.arguments import core_transformer_config_from_args
+
+from megatron.hotpath.gpt import pretraining, step
+
+validate = TransformerConfig.__post_init__
+
+
+def announce_and_validate(config):
+    print("config built")
+    validate(config)
+
+
+def forward_step(loader, model):
+    args = get_args()
+    TransformerConfig.__post_init__ = announce_and_validate
+    if args.curr_iteration == 4:
+        args.hidden_dropout = 0.25
+    config = core_transformer_config_from_args(args)
+    assert config.hidden_dropout == args.hidden_dropout
+    config.hidden_dropout = None  # must not reach the next caller
+    return step.forward_step(loader, model)
+
+
+if __name__ == "__main__":
+    print("started as", sys.argv[0], "beside", sys.path[0])
+    pretraining.forward_step = forward_step
+    pretraining.pretrain_gpt(1.0)

@@ -1,0 +1,88 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests import jobs
+
+LAUNCHER = ("-m", "megatron.hotpath.run")
+OWN_SCRIPT = Path(__file__).with_name("own_script.py")
+
+
+def test_the_launcher_patches_a_script_and_keeps_its_config(tmp_path):
+    options = {"script": (*LAUNCHER, OWN_SCRIPT), "ranks": 1, "forked": True}
+    patched = jobs.run(tmp_path / "a", *jobs.SMALL, **options)
+    stock = jobs.run(tmp_path / "b", *jobs.SMALL, "--hotpath-disable", "all", **options)
+    assert f"started as {OWN_SCRIPT} beside {OWN_SCRIPT.parent}" in patched.output
+    assert patched.losses == stock.losses != {}
+    assert stock.output.count("config built") == 6 * 4
+    # Again each time `args` changed: once by Megatron's FLOP count, and once by the script.
+    assert patched.output.count("config built") == 3
+
+
+def test_a_time_limit_stops_the_job_at_the_step_where_stock_stops(tmp_path):
+    job = jobs.run(tmp_path, *jobs.SMALL, "--exit-duration-in-mins", -1, ranks=1, forked=True)
+    assert list(job.losses) == [1] and "exiting program after" in job.output
+
+
+def test_interleaved_stages_with_untied_embeddings_and_recomputation(tmp_path):
+    flags = [*jobs.SMALL, "--num-layers", 4, "--pipeline-model-parallel-size", 2]
+    flags += ["--untie-embeddings-and-output-weights", "--use-cpu-initialization"]
+    flags += ["--num-layers-per-virtual-pipeline-stage", 1, "--position-embedding-type", "rope"]
+    recompute = ["--recompute-granularity", "full", "--recompute-method", "uniform"]
+    plain = jobs.probe(tmp_path / "a", *flags, "--hotpath-disable", "all")
+    again = jobs.probe(tmp_path / "b", *flags, *recompute, "--recompute-num-layers", 1)
+    assert jobs.numbers(again) == jobs.numbers(plain)  # so dropout drew the same masks twice
+
+
+def refusal(folder, *flags, **options):
+    job = jobs.run(folder, *flags, ranks=1, forked=True, check=False, **options)
+    assert job.codes == [2] and "Traceback" not in job.output
+    return job.output.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        (["--fp8-format", "hybrid"], "--hotpath-device cpu"),
+        (["--transformer-impl", "transformer_engine"], "--hotpath-device cpu"),
+        (["--cuda-graph-impl", "local"], "--hotpath-device cpu"),
+        (["--sft"], "-m megatron.hotpath.run"),
+    ],
+)
+def test_what_cannot_run_is_refused_by_name(tmp_path, flags, advice):
+    line = refusal(tmp_path, *jobs.SMALL, *flags)
+    assert flags[0] in line and advice in line
+
+
+def test_a_missing_dataset_is_named(tmp_path):
+    flags = [flag for flag in jobs.SMALL if flag != "--mock-data"]
+    assert "'gone.idx'" in refusal(tmp_path, *flags, "--data-path", "gone", "--split", "1,0,0")
+
+
+@pytest.mark.skipif(torch.cuda.device_count() > 0, reason="needs a machine without a GPU")
+@pytest.mark.parametrize("script", [(jobs.SCRIPT,), (*LAUNCHER, OWN_SCRIPT)])
+def test_no_gpu_is_one_line(tmp_path, script):
+    line = refusal(tmp_path, *jobs.SMALL, script=script, device=None)
+    assert "--hotpath-device cpu" in line and (tmp_path / "output-0.txt").read_text() == f"{line}\n"
+
+
+def test_the_launcher_names_a_missing_script(tmp_path):
+    assert "'gone.py'" in refusal(tmp_path, script=(*LAUNCHER, "gone.py"))
+
+
+def test_our_script_sends_an_old_core_to_the_launcher(tmp_path):
+    assert "megatron.hotpath.run" in refusal(tmp_path, *jobs.SMALL, core_version="0.17.1")
+
+
+def test_the_patches_command_sees_the_core_that_shadows_the_wheel():
+    env = jobs.environment(core_version="0.17.1", HOTPATH_DISABLE="call-info")
+    command = [sys.executable, "-m", "megatron.hotpath", "patches", "--json"]
+    found = json.loads(subprocess.run(command, env=env, capture_output=True, check=True).stdout)
+    assert (found["format"], found["megatron"]["version"]) == (1, "0.17.1")
+    states = {patch["name"]: patch["state"] for patch in found["patches"]}
+    assert states["call-info"] == "disabled" and states["step-tail"] == "applied"
+    assert "skipped" not in states.values()

@@ -1,0 +1,147 @@
+import importlib
+import sys
+
+import pytest
+
+from megatron.hotpath.engine import CannotApply, Engine, NotNeeded, Patch, State, Swap
+
+SOURCES = {
+    "toy_lib": """
+def greet(name):
+    return name
+class Base:
+    def inherited(self):
+        return "base"
+class Child(Base):
+    pass
+""",
+    "toy_user": "from toy_lib import greet as hello",
+    "toy_other": "def other():\n    return 'other'",
+}
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    for name, source in SOURCES.items():
+        (tmp_path / f"{name}.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    engines = []
+
+    def start(*patches, disabled=None):
+        engines.append(Engine(patches, disabled or {}))
+        engines[-1].install()
+        return engines[-1]
+
+    yield start
+    for engine in engines:
+        engine.uninstall()
+    for name in SOURCES:
+        sys.modules.pop(name, None)
+
+
+def adding(suffix, target="toy_lib:greet", **options):
+    return Swap(target, lambda original, module: lambda *a: original(*a) + suffix, **options)
+
+
+def patch(name, *swaps, **options):
+    return Patch(name, "A reason.", swaps, **options)
+
+
+def raising(error):
+    def replace(original, module):
+        raise error
+
+    return Swap("toy_lib:greet", replace)
+
+
+def hello():
+    return importlib.import_module("toy_user").hello("x")
+
+
+@pytest.mark.parametrize("imported_first", [False, True])
+def test_aliases_get_the_patch_and_lose_it_again(start, imported_first):
+    hooks = list(sys.meta_path)
+    if imported_first:
+        assert hello() == "x"
+    engine = start(patch("a", adding("a")), patch("b", adding("b")))
+    assert hello() == "xab"
+    engine.uninstall()
+    assert hello() == "x" and sys.modules["toy_user"].hello is sys.modules["toy_lib"].greet
+    assert sys.meta_path == hooks
+
+
+def shout(name):
+    return name.upper()
+
+
+def test_undo_leaves_the_patchs_own_module_alone(start):
+    engine = start(patch("a", Swap("toy_lib:greet", lambda original, module: shout)))
+    assert hello() == "X"
+    engine.uninstall()
+    assert (hello(), shout("x")) == ("x", "X")
+
+
+def test_an_inherited_method_is_inherited_again(start):
+    engine = start(patch("a", adding("!", "toy_lib:Child.inherited")))
+    lib = importlib.import_module("toy_lib")
+    assert (lib.Child().inherited(), lib.Base().inherited()) == ("base!", "base")
+    engine.uninstall()
+    assert "inherited" not in vars(lib.Child)
+
+
+def test_a_patch_that_fails_in_a_later_module_is_taken_out_whole_with_its_dependants(start):
+    engine = start(
+        patch("a", adding("a"), adding("a", "toy_other:missing")),
+        patch("b", adding("b")),
+        patch("c", adding("c"), requires=("a",)),
+    )
+    assert hello() == "xabc"
+    importlib.import_module("toy_other")
+    assert hello() == "xb"
+    assert [(s.state, s.detail) for s in engine.statuses()] == [
+        (State.SKIPPED, "toy_other has no missing"),
+        (State.APPLIED, ""),
+        (State.SKIPPED, "needs a, which is skipped"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("swap", "state", "detail"),
+    [
+        (adding("a", needs=("Base.absent",)), State.SKIPPED, "has no Base.absent"),
+        (adding("a", parameters=("name", "colour")), State.SKIPPED, "takes no colour"),
+        (adding("a", "toy_lib:absent", optional=True), State.NOT_NEEDED, "has no absent"),
+        (adding("a", "toy_other:other"), State.NOT_NEEDED, "toy_other is not imported"),
+        (raising(NotNeeded("fixed upstream")), State.NOT_NEEDED, "fixed upstream"),
+        (raising(CannotApply("too odd")), State.SKIPPED, "too odd"),
+        (raising(ImportError("a bug")), State.SKIPPED, "a bug"),
+    ],
+)
+def test_what_is_not_applied_says_why(start, swap, state, detail):
+    engine = start(patch("a", swap))
+    assert hello() == "x"
+    (status,) = engine.statuses()
+    assert status.state is state and detail in status.detail
+
+
+def test_disabling_a_patch_skips_what_builds_on_it(start):
+    patches = patch("a", adding("a")), patch("b", adding("b"), requires=("a",))
+    engine = start(*patches, disabled={"a": ""})
+    assert hello() == "x"
+    assert [s.state for s in engine.statuses()] == [State.DISABLED, State.SKIPPED]
+
+
+def test_calls_are_told_apart_though_the_wrappers_share_their_code(start):
+    engine = start(patch("a", adding("a")), patch("b", adding("b", "toy_other:other")))
+    importlib.import_module("toy_other")
+    importlib.import_module("toy_user")
+    assert [s.called for s in engine.statuses()] == [False, False]
+    hello()
+    assert [s.called for s in engine.statuses()] == [True, False]
+
+
+def test_a_patch_can_wait_for_another_module(start):
+    start(patch("a", adding("a"), after="toy_other"))
+    assert hello() == "x"
+    importlib.import_module("toy_other")
+    assert hello() == "xa"

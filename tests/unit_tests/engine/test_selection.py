@@ -1,0 +1,38 @@
+import pytest
+
+from megatron.hotpath import settings
+from megatron.hotpath.engine import Patch, selection
+from megatron.hotpath.errors import UsageError
+
+PATCHES = [
+    Patch("vital", "", (), essential=True),
+    Patch("base", "", ()),
+    Patch("ranges", "", (), requires=("base",), asked_by=("--nvtx-ranges",)),
+    Patch("audit", "", (), requires=("base",), asked_by=("--hotpath-audit-steps",)),
+    Patch("extra", "", (), opt_in=True),
+]
+
+
+def off(line):
+    return set(selection.disabled(PATCHES, settings.parse(line.split(), {})[0]))
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("", {"extra"}),
+        ("--hotpath-enable extra --hotpath-disable audit", {"audit"}),
+        ("--hotpath-disable all --nvtx-ranges", {"base", "ranges", "audit", "extra"}),
+        ("--hotpath-disable all --hotpath-audit-steps 2", {"ranges", "extra"}),
+    ],
+)
+def test_what_is_off(line, expected):
+    assert off(line) == expected
+
+
+@pytest.mark.parametrize(
+    "line", ["--hotpath-disable bsae", "--hotpath-enable all", "--hotpath-disable vital"]
+)
+def test_a_bad_name_is_refused(line):
+    with pytest.raises(UsageError, match=line.split()[1]):
+        off(line)
