@@ -5,7 +5,7 @@ import os
 import shutil
 import signal
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from megatron.hotpath.errors import UsageError
@@ -31,7 +31,7 @@ def staged(targets: Sequence[Path]) -> Iterator[Path]:
         for target in targets:
             with open(stage / target.name, "rb") as file:
                 os.fsync(file.fileno())
-        _swap(stage, targets)
+        replace_all({target: stage / target.name for target in targets}, parent)
 
 
 @contextlib.contextmanager
@@ -49,11 +49,17 @@ def _exit(number: int, _frame: object) -> None:
     raise SystemExit(128 + number)
 
 
-def _swap(stage: Path, targets: Sequence[Path]) -> None:
-    # Not inside the stage: if putting them back fails too, they must not be deleted with it.
-    earlier = Path(tempfile.mkdtemp(prefix="replaced-", dir=stage.parent))
-    moves = [(old, earlier / old.name) for old in reversed(targets) if os.path.lexists(old)]
-    moves += [(stage / target.name, target) for target in targets]
+def replace_all(sources: Mapping[Path, Path], aside: Path) -> None:
+    """Move each source onto its target, the key; all or none. An absent source removes it.
+
+    The old ones leave in reverse order before the new ones come, so the last target never stands
+    beside the wrong others. They wait in a new folder in `aside`, on the same filesystem.
+    """
+    # Not among the sources: if putting them back fails too, they must not be deleted with those.
+    earlier = Path(tempfile.mkdtemp(prefix="replaced-", dir=aside))
+    moves = [(old, earlier / f"{i}-{old.name}") for i, old in enumerate(reversed(list(sources)))]
+    moves += [(source, target) for target, source in sources.items()]
+    moves = [move for move in moves if os.path.lexists(move[0])]
     try:
         for source, destination in moves:
             source.rename(destination)

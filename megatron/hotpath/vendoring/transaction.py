@@ -1,14 +1,12 @@
 """Replace and remove files and folders in a tree, all of them or none."""
 
 import contextlib
-import os
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from megatron.hotpath.errors import UsageError
-from megatron.hotpath.staging import removed_afterwards
+from megatron.hotpath.staging import removed_afterwards, replace_all
 
 
 @contextlib.contextmanager
@@ -34,23 +32,4 @@ def _remove_if_empty(folder: Path) -> None:
 
 def commit(stage: Path, root: Path, names: Sequence[str]) -> None:
     """Make each name in `root` what it is in `stage`: absent, if it is absent there."""
-    # Not inside the stage: if putting them back fails too, they must not be deleted with it.
-    old = Path(tempfile.mkdtemp(prefix=".hotpath-old-", dir=root))
-    moves = [
-        move
-        for index, name in enumerate(names)
-        for move in ((root / name, old / str(index)), (stage / name, root / name))
-        if os.path.lexists(move[0])
-    ]
-    begun = []
-    try:
-        for source, destination in moves:
-            begun.append((source, destination))
-            source.rename(destination)
-    except BaseException:
-        for source, destination in reversed(begun):
-            if not os.path.lexists(source):
-                destination.rename(source)
-        old.rmdir()
-        raise
-    shutil.rmtree(old, ignore_errors=True)
+    replace_all({root / name: stage / name for name in names}, root)

@@ -75,19 +75,19 @@ def apply(root: Path) -> Outcome:
             (stage / manifest.NAME).write_bytes(manifest.render(versions, files))
             names = [manifest.NAME, package.FOLDER]
         _stage_init(stage, root, init)
-        # The switch goes last, and first on the way out, so it never lacks the package.
+        # The last name comes last and leaves first, so the switch never lacks the package.
         return Outcome(_commit_differences(stage, root, [*names, switch.TARGET]), versions)
 
 
 def revert(root: Path) -> Outcome:
     init = switch.turned_off(_read_init(root))
-    names = [switch.TARGET]
+    names = []
     if before := manifest.read(root):
         manifest.refuse_to_lose_edits(root, package.FOLDER, before["files"])
         names += [package.FOLDER, manifest.NAME]
     with stage_in(root) as stage:
         _stage_init(stage, root, init)
-        return Outcome(_commit_differences(stage, root, names))
+        return Outcome(_commit_differences(stage, root, [*names, switch.TARGET]))
 
 
 def _read_init(root: Path) -> bytes:
