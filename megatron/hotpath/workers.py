@@ -43,7 +43,7 @@ def call_in_child[R](work: Callable[[], R]) -> R:
     receiver, sender = context.Pipe(duplex=False)
 
     def child() -> None:
-        _follow_parent()
+        follow_parent()
         try:
             sender.send(work())
         except HotpathError as error:
@@ -73,10 +73,11 @@ def call_in_child[R](work: Callable[[], R]) -> R:
 def _start(work: Callable[[Any], Any]) -> None:
     global _work
     _work = work
-    _follow_parent()
+    follow_parent()
 
 
-def _follow_parent() -> None:
+def follow_parent() -> None:
+    """Call this first in a forked worker, so that it ends when its parent does."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_exit_with_parent, daemon=True).start()

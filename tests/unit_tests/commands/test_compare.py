@@ -4,6 +4,7 @@ import pytest
 
 from megatron.hotpath.commands import main
 from tests.records import both, on, write
+from tests.unit_tests.traces.builders import TraceBuilder
 
 ALL = range(4)
 
@@ -82,3 +83,18 @@ def test_a_limit_that_could_never_fail_or_hold_is_refused(capsys, limit):
     with pytest.raises(SystemExit, match="2"):
         main(["compare", "a", "b", f"--fail-over={limit}"])
     assert "expected a percentage" in capsys.readouterr().err
+
+
+def test_a_slower_gpu_fails_the_gate_though_the_host_runs_ahead_of_it(tmp_path, capsys):
+    def trace(name, kernel_us):
+        built = TraceBuilder()
+        for step in range(5):
+            built.step(step, step * 1000, 999)
+            built.kernel(50 + step * kernel_us, kernel_us, launch=step * 1000 + 10)
+        return str(built.write(tmp_path, name))
+
+    paths = trace("a.json", 10_000), trace("b.json", 15_000)
+    assert main(["compare", *paths, "--fail-over", "20", "--json"]) == 3
+    result = json.loads(capsys.readouterr().out)
+    assert (result["step"]["a_ms"], result["step"]["b_ms"]) == (10, 15)
+    assert "the GPU runs behind the host" in result["warnings"][0]

@@ -1,5 +1,7 @@
 import gzip
 import json
+import os
+import re
 import subprocess
 import sys
 
@@ -7,7 +9,8 @@ import pytest
 
 from megatron.hotpath.analysis.traces import parallel
 from megatron.hotpath.commands import main
-from tests.unit_tests.traces.builders import TraceBuilder, run_json, steady
+from tests import records
+from tests.unit_tests.traces.builders import ALL_REDUCE, TraceBuilder, run_json, steady
 
 
 def with_a_stat(caller="hook.py(1): hook"):
@@ -128,3 +131,50 @@ def test_torch_is_never_imported(tmp_path):
     command = [sys.executable, "-c", script, "trace", with_a_stat().write(tmp_path)]
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, result.stderr, "file_io" in result.stdout) == (0, "", True)
+
+
+def test_the_heat_map_is_darkest_for_the_late_rank_not_those_that_wait(tmp_path):
+    for rank in range(3):
+        trace, arrives = TraceBuilder(rank, 3), 80_000 if rank == 1 else 50_000
+        trace.step(1, 0, 99_990).kernel(20, arrives - 20, launch=10)
+        trace.kernel(arrives, 90_000 - arrives, ALL_REDUCE, launch=30).write(tmp_path)
+    main(["trace", str(tmp_path), "--html", str(tmp_path / "page.html")])
+    cells = re.findall(r'class="s(\d)" title="rank (\d)', (tmp_path / "page.html").read_text())
+    assert cells == [("0", "0"), ("8", "1"), ("0", "2")]
+
+
+def test_a_page_needs_no_steps(tmp_path):
+    path, page = TraceBuilder().kernel(0, 5).write(tmp_path), tmp_path / "page.html"
+    assert main(["trace", str(path), "--html", str(page)]) == 0
+    assert "no step markers" in page.read_text()
+
+
+def test_phases_come_in_the_order_of_a_step(tmp_path, capsys):
+    path = steady(steps=1).label("forward", 10, 50).label("backward", 70, 50).write(tmp_path)
+    (step,) = run_json(capsys, path)["ranks"][0]["steps"]
+    assert list(step["phase_us"]) == ["forward", "backward", "other"]
+
+
+@pytest.mark.parametrize(("idle", "words"), [(0, "Nothing stands out"), (50_000, "idle for 50%")])
+def test_a_starved_gpu_is_not_called_healthy(tmp_path, capsys, idle, words):
+    main(["trace", str(steady(idle=idle).write(tmp_path))])
+    assert words in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("path", ["", "hotpath", "hotpath/rank-00000.jsonl"])
+def test_a_step_record_is_sent_to_the_report(tmp_path, capsys, path):
+    records.write(tmp_path / "hotpath", ranks=1)
+    assert main(["trace", str(tmp_path / path)]) == 2
+    assert "use `hotpath report`" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core reads without workers")
+def test_the_readers_end_with_a_command_that_is_killed(tmp_path):
+    pipes = [tmp_path / "a", tmp_path / "b"]
+    for pipe in pipes:
+        os.mkfifo(pipe)
+    command = [sys.executable, "-m", "megatron.hotpath", "trace", *pipes]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process, open(pipes[0], "wb"):
+        process.kill()
+        # Its stdout closes only once no reader holds it.
+        assert process.communicate(timeout=60)[0] == b""

@@ -7,6 +7,7 @@ from megatron.hotpath.analysis.traces.arrivals import Arrivals
 from megatron.hotpath.analysis.traces.model import CallSite, RankSummary
 
 _PROMISED_PHASES = ("forward", "backward", "optimizer", "data")
+_STEP_KEYS = ("total_us", "elapsed_us", "phase_us", "device")
 _LATENESS_KEYS = ("step", "collectives", "last_at", "in_comm_us", "late_us")
 _STALL_KEYS = ("count", "total_us", "longest_us", "cost_us")
 
@@ -33,9 +34,7 @@ def _rank(summary: RankSummary) -> dict[str, Any]:
         "has_stacks": summary.has_stacks,
         "device": summary.device,
         "steps": [
-            {"step": s.number, "total_us": s.total_us, "phase_us": s.phase_us, "device": s.device}
-            for s in summary.steps
-            if summary.has_steps
+            {"step": s.number, **_pick(s, _STEP_KEYS)} for s in summary.steps if summary.has_steps
         ],
         "file_calls": [_site(site) for site in summary.file_calls if not site.background],
         "background_file_calls": [_site(site) for site in summary.file_calls if site.background],

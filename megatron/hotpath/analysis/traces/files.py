@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from megatron.hotpath.errors import UsageError
+from megatron.hotpath.record_format import FILE_NAME
 
 _JSON = re.compile(r"[^.].*\.json(\.gz)?")
 _TRACE = re.compile(r"(rank[-_]?\d+|[^.].*\.trace)\.json(\.gz)?")
@@ -21,10 +22,15 @@ def find_traces(paths: Iterable[str | Path]) -> dict[Path, bool]:
             files = [path] if named else _in_folder(path)
         except OSError as error:
             raise UsageError(f"cannot read {path}: {error.strerror}") from error
+        if named and FILE_NAME.fullmatch(path.name):
+            raise UsageError(f"{path} is a step record, not a trace: use `hotpath report`")
         if not files:
+            recorded = any(path.glob("rank-*.jsonl")) or any(path.glob("hotpath/rank-*.jsonl"))
             raise UsageError(
                 f"no traces (rank-N.json.gz, *.pt.trace.json) in {path}, or in a torch_profile "
                 "folder beside it. Megatron writes them with --profile --use-pytorch-profiler"
+                + ". For the step record that is there, use `hotpath report`"
+                * recorded
             )
         for file in files:
             found.setdefault(file.resolve(), (file, named))

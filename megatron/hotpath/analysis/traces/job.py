@@ -14,6 +14,8 @@ from megatron.hotpath.analysis.traces.parallel import summarize_all
 from megatron.hotpath.analysis.traces.summary import NO_STACKS
 from megatron.hotpath.errors import UsageError
 
+_BEHIND = 1.1
+
 
 @dataclass(frozen=True)
 class Job:
@@ -48,14 +50,19 @@ def load_steps(paths: Iterable[str | Path]) -> StepTimes:
                 "record it with a profiler schedule and profiler.step()"
             )
         for step in summary.steps:
-            phases = {phase: us / 1e3 for phase, us in step.phase_us.items()}
             if (summary.rank, step.number) in rows:
                 raise UsageError(
                     f"{summary.file} repeats step {step.number} of rank {summary.rank}; "
                     "give the traces of one run on each side"
                 )
-            rows[summary.rank, step.number] = step.total_us / 1e3, phases
+            rows[summary.rank, step.number] = step.in_ms()
     warnings = [w for w in job.warnings if not w.endswith(NO_STACKS)]
+    steps = [step for summary in job.summaries for step in summary.steps]
+    if sum(s.elapsed_us for s in steps) > _BEHIND * sum(s.total_us for s in steps):
+        warnings.append(
+            "the GPU runs behind the host, so the step is timed to its last kernel, and is longer "
+            "than its phases, which are the host's"
+        )
     return StepTimes.from_rows(rows, warnings)
 
 

@@ -28,10 +28,15 @@ class Collectives:
 @dataclass(frozen=True)
 class Step:
     number: int
-    total_us: float
+    total_us: float  # on the host
+    elapsed_us: float  # until both the host and the GPU are done with it
     phase_us: dict[str, float]
     device: DeviceTime | None
     collectives: Collectives | None
+
+    def in_ms(self) -> tuple[float, dict[str, float]]:
+        """The elapsed time and the phases, as `StepTimes` takes them."""
+        return self.elapsed_us / 1e3, {phase: us / 1e3 for phase, us in self.phase_us.items()}
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -15,6 +14,7 @@ from megatron.hotpath.analysis.traces.model import RankSummary
 from megatron.hotpath.analysis.traces.reader import BadTraceError
 from megatron.hotpath.analysis.traces.summary import summarize
 from megatron.hotpath.errors import HotpathError, UsageError
+from megatron.hotpath.workers import follow_parent
 
 MAX_WORKERS = 8  # each holds one trace, and login nodes are shared
 QUIET_SECONDS = 2.0
@@ -78,7 +78,7 @@ def _in_processes(
 def _start_worker(shared: Any) -> None:
     global _shared
     _shared = shared
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears it, and raises the flag
+    follow_parent()
 
 
 def _work(index: int, path: Path, named: bool) -> RankSummary | str:

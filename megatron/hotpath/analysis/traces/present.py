@@ -1,18 +1,15 @@
-"""The document that `hotpath trace` shows: its tables and charts."""
+"""The document that `hotpath trace` shows."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
-import numpy as np
-
 from megatron.hotpath.analysis.findings import Finding, name_numbers
-from megatron.hotpath.analysis.steps import StepTimes
-from megatron.hotpath.analysis.traces import names
+from megatron.hotpath.analysis.traces import charts, names
 from megatron.hotpath.analysis.traces.arrivals import Arrivals
 from megatron.hotpath.analysis.traces.export import to_data
 from megatron.hotpath.analysis.traces.model import CallSite, DeviceTime, RankSummary
-from megatron.hotpath.render import Document, HeatMap, Table, Timeline
+from megatron.hotpath.render import Document, Table
 from megatron.hotpath.render.document import Cell
 
 _MAX_STEP_ROWS = 48
@@ -21,6 +18,7 @@ _MAX_SITES = 8
 _MAX_GAPS = 5
 _MAX_FRAMES = 14
 _MAX_NAME = 160
+_MOSTLY_IDLE = 0.3
 
 
 def to_document(
@@ -42,7 +40,6 @@ def to_document(
         _stalls(summaries),
         _arrivals(arrivals),
     ]
-    timeline, heat_map = _charts(summaries)
     ranks = name_numbers("rank", (summary.rank for summary in summaries))
     steps = [step.number for s in summaries if s.has_steps for step in s.steps]
     where = summaries[0].file
@@ -52,11 +49,11 @@ def to_document(
         f"{name_numbers('step', steps) if steps else 'no step markers'}.",
         tables=[_steps(summaries)],
         findings=findings,
-        healthy="Nothing stands out in what these traces recorded.",
+        healthy=_healthy(summaries),
         details=[table for table in details if table.rows],
         warnings=warnings,
-        timeline=timeline,
-        heat_map=heat_map,
+        timeline=charts.timeline(summaries),
+        heat_map=charts.heat_map(summaries, arrivals),
         next_command=next_command,
         data=to_data(summaries, arrivals),
     )
@@ -175,23 +172,16 @@ def _arrivals(arrivals: Sequence[Arrivals]) -> Table:
     return Table("Arrival at collectives", columns, rows, note + _more(arrivals, _MAX_ROWS))
 
 
-def _charts(summaries: Sequence[RankSummary]) -> tuple[Timeline | None, HeatMap | None]:
-    rows = {
-        (summary.rank, step.number): (
-            step.total_us / 1e3,
-            {phase: us / 1e3 for phase, us in step.phase_us.items()},
-        )
-        for summary in summaries
-        if summary.has_steps
-        for step in summary.steps
-    }
-    if not rows:
-        return None, None
-    times = StepTimes.from_rows(rows)
-    series = {phase: np.nanmean(grid, axis=0) for phase, grid in times.phase_ms.items()}
+def _healthy(summaries: Sequence[RankSummary]) -> str:
+    shares = [
+        s.device.idle_us / s.device.span_us for s in summaries if s.device and s.device.span_us
+    ]
+    if not shares or fmean(shares) < _MOSTLY_IDLE:
+        return "Nothing stands out in what these traces recorded."
     return (
-        Timeline("Host time by phase, mean of the ranks", times.steps, series),
-        HeatMap("Step time", times.ranks, times.steps, times.total_ms),
+        f"No single cause stands out, yet the GPU is idle for {fmean(shares):.0%} of its span: the "
+        "host does not keep it fed. See the longest gaps; if they are all short, larger "
+        "micro-batches or CUDA graphs would help. The profiler itself slows the host."
     )
 
 

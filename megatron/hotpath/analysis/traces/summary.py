@@ -9,7 +9,7 @@ from megatron.hotpath.analysis.traces.device import Device
 from megatron.hotpath.analysis.traces.model import RankSummary, Step
 from megatron.hotpath.analysis.traces.names import Kind
 from megatron.hotpath.analysis.traces.table import load
-from megatron.hotpath.analysis.traces.timeline import find_timeline, phase_times
+from megatron.hotpath.analysis.traces.timeline import elapsed_times, find_timeline, phase_times
 
 _RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_]?(\d{1,9})(?!\d)", re.IGNORECASE)
 
@@ -23,13 +23,15 @@ def summarize(path: Path, on_progress: Callable[[int], None] = lambda _: None) -
     trace = load(path, on_progress)
     timeline = find_timeline(trace)
     device = Device(trace, timeline)
+    launched = device.events_by_step()
     steps = [
-        Step(number, float(total), phases, device.time(events), collectives)
-        for number, total, phases, events, collectives in zip(
+        Step(number, float(total), float(elapsed), phases, device.time(events), collectives)
+        for number, total, elapsed, phases, events, collectives in zip(
             timeline.numbers,
             timeline.end - timeline.start,
+            elapsed_times(timeline, launched),
             phase_times(trace, timeline),
-            device.events_by_step(),
+            launched,
             device.collectives_by_step(),
             strict=True,
         )

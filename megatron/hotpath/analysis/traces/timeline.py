@@ -1,10 +1,12 @@
 """The steps of a trace, the threads that they wait for, and their phases."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron.hotpath import record_format
 from megatron.hotpath.analysis.traces.intervals import Intervals, Rows, Times
 from megatron.hotpath.analysis.traces.names import PHASES, Kind
 from megatron.hotpath.analysis.traces.table import Trace
@@ -75,10 +77,25 @@ def phase_times(trace: Trace, timeline: Timeline) -> list[dict[str, float]]:
             so_far = covered.within(timeline.start, timeline.end)
             columns[phase], claimed = so_far - claimed, so_far
     columns["other"] = timeline.end - timeline.start - claimed
+    in_step_order = sorted(columns, key=record_format.PHASES.index)
     return [
-        {phase: max(0.0, float(column[i])) for phase, column in columns.items()}
+        {phase: max(0.0, float(columns[phase][i])) for phase in in_step_order}
         for i in range(len(timeline.numbers))
     ]
+
+
+def elapsed_times(timeline: Timeline, launched: Sequence[Rows]) -> Times:
+    """Each step from the end of the one before to its own, on the host and the GPU alike.
+
+    A host that never waits runs ahead, and its markers then say nothing of the job's speed.
+    """
+    device_end = [events["end"].max(initial=-np.inf) for events in launched]
+    end = np.maximum.accumulate(np.maximum(timeline.end, device_end))
+    elapsed = end - np.maximum(timeline.start, np.append(-np.inf, end[:-1]))
+    if len(launched[0]):  # the GPU may have begun with work from before the trace
+        span = device_end[0] - launched[0]["start"].min()
+        elapsed[0] = max(timeline.end[0] - timeline.start[0], span)
+    return elapsed
 
 
 def _foreground_threads(trace: Trace) -> list[int]:
