@@ -3,6 +3,7 @@
 import argparse
 import re
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from megatron.hotpath.analysis.findings import Finding, name_numbers
@@ -20,6 +21,8 @@ from megatron.hotpath.analysis.runs.summary import (
 from megatron.hotpath.render import Document, HeatMap, Table, Timeline, show
 from megatron.hotpath.render.document import Cell
 
+_HICCUPS = 0.05  # of the run's time
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -31,17 +34,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     run = load_run(args.directory, args.steps)
-    show(describe(run, args.html), as_json=args.json, html=args.html)
+    show(describe(run, args.html, args.steps), as_json=args.json, html=args.html)
     return 0
 
 
-def describe(run: Run, page: Path | None = None) -> Document:
+def describe(run: Run, page: Path | None = None, window: range | None = None) -> Document:
     findings, warnings = diagnose(run)
     phases, slow = summarise_phases(run), slow_steps(run)
     counts = {name: overall(grid) for name, grid in run.counts.items()}
     summary = (
         f"{_count(len(run.ranks), 'rank')}, {_count(len(run.steps), 'step')} "
-        f"({run.steps[0]}-{run.steps[-1]}); the median step takes {run.step_ms:,.1f} ms."
+        f"({_span(run.steps)}); the median step takes {run.step_ms:,.1f} ms."
     )
     if run.warm_up:
         summary += f" Left out as warm-up: {name_numbers('step', run.warm_up)}."
@@ -50,11 +53,7 @@ def describe(run: Run, page: Path | None = None) -> Document:
         summary=summary,
         tables=[_phase_table(run, phases, counts)],
         findings=findings,
-        healthy=(
-            "No finding in what could be read; see the warnings."
-            if warnings
-            else "This run looks healthy: no rank is late, and nothing stalls the step."
-        ),
+        healthy=_healthy(run, slow, warnings),
         details=[_slow_step_table(slow)] if slow else [],
         warnings=warnings,
         timeline=_timeline(run),
@@ -64,7 +63,7 @@ def describe(run: Run, page: Path | None = None) -> Document:
             run.steps,
             run.own_ms(),
         ),
-        next_command=_next_command(run, findings, page),
+        next_command=_next_command(run, findings, page, window),
         data={
             "directory": run.directory,
             "steps": len(run.steps) + len(run.warm_up),
@@ -79,6 +78,18 @@ def describe(run: Run, page: Path | None = None) -> Document:
             "slow_steps": slow,
         },
     )
+
+
+def _healthy(run: Run, slow: list[SlowStep], warnings: list[str]) -> str:
+    if warnings:
+        return "No finding in what could be read; see the warnings."
+    lost_ms = sum(step.ms - run.step_ms for step in slow)
+    if slow and (share := lost_ms / (overall(run.total_ms) * len(run.steps))) >= _HICCUPS:
+        return (
+            f"This run looks healthy but for {_count(len(slow), 'slow step')}, which cost "
+            f"{share:.0%} of its time: see below. No cause recurs."
+        )
+    return "This run looks healthy: no rank is late, and nothing stalls the step."
 
 
 def _phase_table(run: Run, phases: dict[str, PhaseSummary], counts: dict[str, float]) -> Table:
@@ -116,11 +127,18 @@ def _timeline(run: Run) -> Timeline:
     return Timeline("Step time, as the mean over ranks", run.steps, shown)
 
 
-def _next_command(run: Run, findings: list[Finding], page: Path | None) -> str:
+def _next_command(
+    run: Run, findings: list[Finding], page: Path | None, window: range | None
+) -> str:
     directory = shlex.quote(str(run.directory))
     if findings and page is None:
-        return f"hotpath report {directory} --html report.html"
+        steps = f" --steps {_span(window)}" if window else ""
+        return f"hotpath report {directory}{steps} --html report.html"
     return f"hotpath compare {directory} NEXT_RUN"
+
+
+def _span(steps: Sequence[int]) -> str:
+    return f"{steps[0]}-{steps[-1]}" if len(steps) > 1 else str(steps[0])
 
 
 def _count(count: int, noun: str) -> str:

@@ -21,4 +21,4 @@ def show(document: Document, *, as_json: bool = False, html: str | Path | None =
     else:
         from megatron.hotpath.render.terminal import print_document
 
-        print_document(document)
+        print_document(document, page=html)

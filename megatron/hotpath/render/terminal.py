@@ -2,15 +2,18 @@
 
 import errno
 import sys
+from pathlib import Path
 
 import rich.table
 from rich import box
 from rich.console import Console
+from rich.segment import Segments
 from rich.text import Text
 
 from megatron.hotpath.render.document import Document, Table, format_cell, headline, printable
 
 _LOG_WIDTH = 120  # rich's own 80 columns would fold most tables in a log file
+_SHORT = 20  # a column no wider than this is never folded, and any other keeps this much
 
 
 class _Console(Console):
@@ -30,7 +33,7 @@ def text(words: str, style: str = "") -> Text:
     return Text.assemble((safe, style))  # a span, so that text added to it keeps its own style
 
 
-def print_document(document: Document) -> None:
+def print_document(document: Document, page: str | Path | None = None) -> None:
     console = make_console()
     console.print(text(document.title, "bold"), soft_wrap=True)
     if document.summary:
@@ -44,6 +47,8 @@ def print_document(document: Document) -> None:
         console.print()
     for warning in document.warnings:
         console.print(text("Warning: ", "yellow") + text(warning), soft_wrap=True)
+    if page is not None:
+        console.print(text(f"\nWrote {page}"), soft_wrap=True)
     if document.next_command:
         console.print()
         # Unwrapped, so that it can be pasted.
@@ -51,18 +56,39 @@ def print_document(document: Document) -> None:
 
 
 def print_table(console: Console, table: Table) -> None:
-    grid = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for index, name in enumerate(table.columns):
-        numeric = table.is_numeric(index)
-        grid.add_column(text(name), justify="right" if numeric else "left", overflow="fold")
-    for row in table.rows:
-        grid.add_row(*(text(format_cell(cell)) for cell in row))
     console.print()
     if table.title:
         console.print(text(table.title, "bold"))
-    console.print(grid)
+    grid, least_width = _grid(table, gap=3)
+    if least_width > console.width:
+        grid, least_width = _grid(table, gap=1)
+    # Better a line that runs over than a number cut in two.
+    options = console.options.update_width(max(console.width, least_width))
+    console.print(Segments(console.render(grid, options)), crop=False)
     if table.note:
         console.print(text(table.note, "dim"))
+
+
+def _grid(table: Table, gap: int) -> tuple[rich.table.Table, int]:
+    """The table and the width that it needs. With the narrow gap, headings wrap too."""
+    rows = [[text(format_cell(cell)) for cell in row] for row in table.rows]
+    grid = rich.table.Table(
+        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, gap // 2)
+    )
+    least_width = -gap
+    for index, name in enumerate(table.columns):
+        pieces = name.split() if gap == 1 else [name]
+        widest = max([1, *map(len, pieces), *(row[index].cell_len for row in rows)])
+        least_width += gap + min(widest, _SHORT)
+        grid.add_column(
+            text(name),
+            justify="right" if table.is_numeric(index) else "left",
+            overflow="fold",
+            width=widest if widest <= _SHORT else None,
+        )
+    for row in rows:
+        grid.add_row(*row)
+    return grid, least_width
 
 
 def _print_findings(console: Console, document: Document) -> None:

@@ -68,3 +68,16 @@ def test_the_page_never_overwrites_the_record(tmp_path, capsys):
     assert main(["report", str(tmp_path), "--html", str(file)]) == 2
     assert "not an HTML page" in capsys.readouterr().err
     assert file.read_bytes() == before
+
+
+def test_a_hiccup_that_ate_the_run_is_not_passed_over(tmp_path, capsys):
+    main(["report", str(write(tmp_path, on([3], [20], logging=37_480)))])
+    assert "but for 1 slow step, which cost 50% of its time" in capsys.readouterr().out
+
+
+def test_the_next_command_keeps_the_window_and_the_page_is_named(tmp_path, capsys):
+    command = ["report", str(write(tmp_path, on([2], backward=90))), "--steps", "10-30"]
+    main(command)
+    assert capsys.readouterr().out.endswith("--steps 10-30 --html report.html\n")
+    main([*command, "--html", str(tmp_path / "r.html")])
+    assert f"Wrote {tmp_path / 'r.html'}\n" in capsys.readouterr().out

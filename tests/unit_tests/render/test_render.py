@@ -2,10 +2,13 @@ import json
 from html.parser import HTMLParser
 
 import numpy as np
+import pytest
+from rich.console import Console
 
 from megatron.hotpath.analysis.findings import Finding, costliest_first, name_numbers
 from megatron.hotpath.render import Document, HeatMap, Table, Timeline, charts, show
 from megatron.hotpath.render.page import to_html
+from megatron.hotpath.render.terminal import print_table
 
 ODD = '"><script src=x>[bold]:smile:{{7}}\x1b[2J\udcff'
 SHOWN = r'"><script src=x>[bold]:smile:{{7}}\x1b[2J\udcff'
@@ -70,3 +73,15 @@ def test_findings_of_unknown_cost_come_last():
 def test_ranks_are_named_in_runs():
     assert name_numbers("rank", [3]) == "rank 3"
     assert name_numbers("rank", [7, 0, 1, 2, 9, 11], limit=2) == "ranks 0-2, 7 and 2 more"
+
+
+@pytest.mark.parametrize("width", [30, 60, 80, 200])
+def test_a_narrow_terminal_cuts_no_number_and_no_short_word(capsys, width):
+    row = ["optimizer", *[1_234_567.89] * 4, "within noise", "a long sentence " * 9]
+    columns = ["Phase", "A ms", "B ms", "Most on rank", "%", "Verdict", "Why"]
+    print_table(Console(width=width), Table("", columns, [row]))
+    lines = capsys.readouterr().out.splitlines()
+    (first,) = [line for line in lines if "optimizer" in line]
+    assert first.count("1,234,567.89") == 4 and "within noise" in first
+    assert " ".join(lines).count("sentence") == 9
+    assert max(map(len, lines)) <= max(width, 100)
