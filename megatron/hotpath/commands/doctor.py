@@ -112,7 +112,7 @@ def _verdict(found: list[Problem]) -> str:
 def _next(found: list[Problem], data_path: list[str]) -> str:
     if any(problem.fatal for problem in found):
         return shlex.join(["hotpath", "doctor", *["--data-path"] * bool(data_path), *data_path])
-    if data_path:
+    if any(Path(f"{word}.idx").exists() for word in data_path):  # a folder would not do
         sizes = "--seq-length 8192 --micro-batch-size 1 --compute-ms 100 --steps 300"
         return f"hotpath storage --data-path {shlex.join(data_path)} {sizes}"
     return "hotpath patches"

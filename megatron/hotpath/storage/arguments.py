@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--allow-cached", action="store_true", help="exit 0 whatever the verdict")
     add("--strict", action="store_true", help="refuse a dataset under 5 times all nodes' memory")
     add("--generate", type=parse_size, metavar="SIZE", help="first write a dataset, such as 2TB")
-    add("--summary", type=Path, metavar="FILE", help="default: hotpath-storage-TIME.json")
+    add("--summary", type=Path, metavar="FILE", help="default: hotpath-storage-TIME-PID.json")
 
 
 def check(args: argparse.Namespace) -> None:

@@ -5,6 +5,7 @@ import os
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import BinaryIO
 
 from megatron.hotpath.errors import UsageError
@@ -72,6 +73,9 @@ def as_prefix(word: str) -> str:
 def _read_source(prefix: str) -> Source:
     data, index = prefix + ".bin", prefix + ".idx"
     if missing := [path for path in (data, index) if not os.path.isfile(path)]:
+        if missing[1:] and (inside := min(Path(prefix).glob("*.idx"), default=None)):
+            example = inside.with_suffix("")
+            raise UsageError(f"{prefix} is a folder: give a prefix in it, such as {example}")
         raise UsageError(f"{' and '.join(missing)} {'are' if missing[1:] else 'is'} missing")
     try:
         with open(data, "rb") as data_file, open(index, "rb") as index_file:

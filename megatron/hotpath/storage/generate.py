@@ -31,6 +31,10 @@ def generate(cluster: Cluster, prefix: str, size: int) -> None:
 
         def begin() -> Path:
             _refuse_existing(targets)
+            if prefix.endswith("/") or os.path.isdir(prefix):
+                # /scratch would become /scratch.bin, on another filesystem than the one meant.
+                example = os.path.join(prefix, "random")
+                raise UsageError(f"{prefix} is a folder: give a prefix in it, such as {example}")
             _require_space(data, size + 20 * documents)
             stage = stack.enter_context(staged(targets))
             with open(stage / data.name, "wb") as file:

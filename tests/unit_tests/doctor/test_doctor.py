@@ -99,3 +99,12 @@ def test_a_slow_filesystem_is_a_problem(tmp_path, monkeypatch):
     cost = filesystems.measure("data", tmp_path)
     assert cost.lookup_us >= 1000
     assert [problem.name for problem in problems.find(node(), [cost])] == ["slow-metadata"]
+
+
+def test_only_a_dataset_is_sent_on_to_the_storage_benchmark(tmp_path):
+    (tmp_path / "corpus.idx").touch()
+    dataset, folder = (
+        doctor.describe(node(), [], [], [str(path)]).next_command
+        for path in (tmp_path / "corpus", tmp_path)
+    )
+    assert dataset.startswith("hotpath storage") and folder == "hotpath patches"
