@@ -3,8 +3,11 @@
 set -euo pipefail
 
 here=$(dirname "$0")
-# shellcheck source-path=SCRIPTDIR
-source "$here/tiny.env"
+# As defaults: sourcing tiny.env would override the caller's TRAIN_ITERS=5.
+while IFS='=' read -r name value; do
+    export "$name=${!name:-$value}"
+done < <(grep -oE '[A-Z_]+=[^ ]+' "$here/tiny.env")
+export HOTPATH_DEVICE=cpu
 if [[ -z ${PYTHON:-}${VIRTUAL_ENV:-} && -x $here/../.venv/bin/python ]]; then
     export PYTHON=$here/../.venv/bin/python
 fi

@@ -105,3 +105,17 @@ def test_the_cpu_run_is_the_recipe_with_other_numbers(tmp_path):
         return [word for word in words if word.startswith("-")]
 
     assert flags("train_cpu.sh") == flags("train_8b.sh")
+
+
+def test_the_cpu_run_keeps_the_callers_variables(tmp_path):
+    words = recipes.torchrun_arguments(tmp_path, "train_cpu.sh", TRAIN_ITERS="5")
+    assert [words[words.index(flag) + 1] for flag in ("--train-iters", "--num-layers")] == [
+        "5",
+        "2",
+    ]
+
+
+def test_the_profile_is_long_enough_to_show_a_straggler(tmp_path):
+    words = recipes.torchrun_arguments(tmp_path, "profile_pytorch.sh")
+    start, end = (int(words[words.index(f"--profile-step-{at}") + 1]) for at in ("start", "end"))
+    assert end - start >= 3
