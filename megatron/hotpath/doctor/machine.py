@@ -26,6 +26,7 @@ LIBRARIES = {
     "flash-attn": "flash_attn",
     "nvidia-resiliency-ext": "nvidia_resiliency_ext",
     "triton": "triton",
+    "numpy": "numpy",
     "pyyaml": "yaml",
     "psutil": "psutil",
     "tensorboard": "tensorboard",

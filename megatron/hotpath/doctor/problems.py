@@ -12,6 +12,7 @@ _SLOW_US = 100  # a local disk answers in a few; this is a trip over the network
 # What happens without each. The GPU libraries are optional.
 _NEEDED = {
     "torch": ("nothing runs", True),
+    "numpy": ("Megatron cannot be imported", True),
     "pyyaml": ("Megatron cannot be imported", True),
     "psutil": ("saving a checkpoint fails", True),
     "msgspec": ("the step record cannot be written", False),

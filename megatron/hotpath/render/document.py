@@ -3,10 +3,12 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megatron.hotpath.analysis.findings import Finding, name_numbers
-from megatron.hotpath.analysis.steps import Grid
+
+if TYPE_CHECKING:  # `hotpath doctor` must print where numpy is broken
+    from megatron.hotpath.analysis.steps import Grid
 
 Cell = str | int | float | None
 
@@ -33,7 +35,7 @@ class Timeline:
 
     title: str
     steps: Sequence[int]
-    series: Mapping[str, Sequence[float] | Grid]  # name -> milliseconds in each step
+    series: "Mapping[str, Sequence[float] | Grid]"  # name -> milliseconds in each step
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class HeatMap:
     title: str
     ranks: Sequence[int]
     steps: Sequence[int]
-    ms: Grid
+    ms: "Grid"
 
 
 @dataclass(frozen=True)

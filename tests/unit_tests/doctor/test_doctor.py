@@ -1,6 +1,8 @@
 import dataclasses
 import json
 import os
+import subprocess
+import sys
 import time
 
 import pytest
@@ -108,3 +110,13 @@ def test_only_a_dataset_is_sent_on_to_the_storage_benchmark(tmp_path):
         for path in (tmp_path / "corpus", tmp_path)
     )
     assert dataset.startswith("hotpath storage") and folder == "hotpath patches"
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_a_broken_numpy_is_named(tmp_path, flags):
+    # torch too, which keeps the probes quick.
+    venvs.write_files(tmp_path, dict.fromkeys(("numpy.py", "torch.py"), "raise ImportError('abi')"))
+    command = [sys.executable, "-m", "megatron.hotpath", "doctor", *flags]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (1, "")
+    assert "numpy is broken" in done.stdout
