@@ -1,5 +1,6 @@
 """A user's script that, like upstream's, builds the transformer config for every microbatch."""
 
+import os
 import sys
 
 from megatron.core.transformer import TransformerConfig
@@ -19,6 +20,8 @@ def announce_and_validate(config):
 def forward_step(loader, model):
     args = get_args()
     TransformerConfig.__post_init__ = announce_and_validate
+    if os.environ.get("CRASH_IN_STEP") == str(args.curr_iteration + 1):
+        raise MemoryError
     if args.curr_iteration == 4:
         args.hidden_dropout = 0.25
     config = core_transformer_config_from_args(args)

@@ -38,6 +38,14 @@ def test_interleaved_stages_with_untied_embeddings_and_recomputation(tmp_path):
     assert jobs.numbers(again) == jobs.numbers(plain)  # so dropout drew the same masks twice
 
 
+@pytest.mark.parametrize("version", ["0.18.2", "0.19.2"])
+def test_context_parallel_ranks_get_their_share_of_a_blends_batch(tmp_path, version):
+    script = [Path(__file__).with_name("split_batch.py")]
+    job = jobs.run(tmp_path, script=script, core_version=version, forked=True)
+    # Each takes one chunk from either end, which evens out causal attention's work.
+    assert "[[0, 1, 6, 7]]" in job.outputs[0] and "[[2, 3, 4, 5]]" in job.outputs[1]
+
+
 def refusal(folder, *flags, **options):
     job = jobs.run(folder, *flags, ranks=1, forked=True, check=False, **options)
     assert job.codes == [2] and "Traceback" not in job.output

@@ -30,7 +30,7 @@ def corpus(tmp_path_factory):
 
 def test_the_loss_falls_on_a_blend(tmp_path, corpus):
     prefix, tokenizer = corpus
-    flags = [*jobs.MODEL, *tokenizer, "--train-iters", 40, "--lr", 5e-3, "--split", "95,5,0"]
+    flags = [*jobs.MODEL, *tokenizer, "--train-iters", 40, "--lr", 5e-3, "--split", "1,0,0"]
     job = jobs.run(tmp_path, *flags, "--data-path", 0.3, prefix, 0.7, prefix, torchrun=True)
     assert "BlendedDataset" in job.output
     assert float(job.losses[40]) < float(job.losses[1]) - 1

@@ -61,7 +61,8 @@ def test_checkpoints_hold_the_same_tensors_and_arguments(runs):
 
     (ours, folder), (theirs, their_folder) = contents(runs["patched"]), contents(runs["stock"])
     assert ours.keys() == theirs.keys()
-    tensors = [key for key, value in theirs.items() if torch.is_tensor(value)]
+    # Megatron pads the optimizer's buffers with uninitialised memory; the resumes cover those.
+    tensors = [key for key, value in theirs.items() if torch.is_tensor(value) and "gbuf" not in key]
     assert len(tensors) > 10 and all(torch.equal(ours[key], theirs[key]) for key in tensors)
 
     from megatron.core.dist_checkpointing import load_common_state_dict
@@ -72,12 +73,22 @@ def test_checkpoints_hold_the_same_tensors_and_arguments(runs):
     assert {k: repr(v) for k, v in args.items()} == {k: repr(v) for k, v in their_args.items()}
 
 
-def test_tensorboard_gets_every_value_under_its_step(runs):
-    def scalars(job):
-        events = EventAccumulator(str(job.folder / "tb")).Reload()
-        tags = events.Tags()["scalars"]
-        return {tag: [(e.step, e.value) for e in events.Scalars(tag)] for tag in tags}
+def scalars(job):
+    events = EventAccumulator(str(job.folder / "tb")).Reload()
+    return {
+        tag: [(e.step, e.value) for e in events.Scalars(tag)] for tag in events.Tags()["scalars"]
+    }
 
+
+def test_tensorboard_gets_the_last_step_before_a_crash(tmp_path):
+    script = [Path(__file__).with_name("own_script.py")]
+    options = {"ranks": 1, "forked": True, "check": False, "env": {"CRASH_IN_STEP": 4}}
+    job = jobs.run(tmp_path, *FLAGS, script=("-m", "megatron.hotpath.run", *script), **options)
+    assert job.codes == [1] and "MemoryError" in job.output
+    assert [step for step, _ in scalars(job)["lm loss"]] == [1, 2, 3]
+
+
+def test_tensorboard_gets_every_value_under_its_step(runs):
     ours, theirs = scalars(runs["patched"]), scalars(runs["stock"])
     assert [step for step, _ in ours["lm loss"]] == [1, 2, 3, 4, 5, 6]
     assert {"grad-norm", "learning-rate", "lm loss validation"} < theirs.keys()

@@ -10,6 +10,9 @@ from megatron.core import utils
 from megatron.training import get_args
 from megatron.training.utils import is_first_or_last_pipeline_stage
 
+# A blend adds `dataset_id`, which has no sequence to split.
+_KEYS = ("tokens", "position_ids", "attention_mask", "labels", "loss_mask")
+
 # The switch for packed sequences, which we do not use, is named differently in 0.18 and 0.19.
 _NOT_PACKED = {
     name: False
@@ -27,7 +30,8 @@ def get_batch(loader: Iterator[dict[str, Any]], vp_stage: int | None) -> dict[st
     tp_rank = state.get_tensor_model_parallel_rank()
     if tp_rank == 0:
         # Into a new dict: the rerun state machine keeps the loader's, to replay the step.
-        batch |= {key: value.cuda(non_blocking=True) for key, value in next(loader).items()}
+        loaded = next(loader)
+        batch |= {key: loaded[key].cuda(non_blocking=True) for key in _KEYS if key in loaded}
     if args.tensor_model_parallel_size > 1:
         batch |= utils.get_batch_on_this_tp_rank(
             batch,

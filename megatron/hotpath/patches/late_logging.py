@@ -11,6 +11,7 @@ of training, and a crash.
 import contextlib
 import functools
 import inspect
+import threading
 import time
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -25,6 +26,7 @@ from megatron.hotpath.engine import Patch, Swap
 type Function = Callable[..., Any]
 
 _TRAINING = "megatron.training.training"
+_CRASH_PATIENCE_SECONDS = 10
 
 _held: list[tuple[Function, str, Any, Any, float, dict[str, Any]]] = []
 
@@ -108,18 +110,25 @@ def _flush(module: ModuleType) -> None:
         module.get_tensorboard_writer().flush()
 
 
+def _flush_after_a_crash(module: ModuleType) -> None:
+    """The device may be broken, or stuck in a collective. Neither may hide the real error."""
+
+    def attempt() -> None:
+        with contextlib.suppress(Exception):
+            _flush(module)
+
+    thread = threading.Thread(target=attempt, daemon=True)
+    thread.start()
+    thread.join(_CRASH_PATIENCE_SECONDS)
+
+
 def _at_the_end(original: Function, module: ModuleType) -> Function:
     @functools.wraps(original)
     def train(*args: Any, **kwargs: Any) -> Any:
         try:
             result = original(*args, **kwargs)
-        except SystemExit:
-            _flush(module)
-            raise
         except BaseException:
-            # The device may be stuck in a collective, so write only what needs no read.
-            _held[:] = [h for h in _held if getattr(h[2], "value", 0) is not None]
-            _flush(module)
+            _flush_after_a_crash(module)
             raise
         _flush(module)
         return result
