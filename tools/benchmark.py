@@ -56,7 +56,7 @@ def run(flags: str, options: argparse.Namespace) -> dict[str, Any]:
     flags += f" --train-iters {timed.stop + 2} --hotpath-device {options.device}"
     flags += f" --global-batch-size {2 * MICROBATCHES * options.ranks}"
     with tempfile.TemporaryDirectory() as folder:
-        probe = [TOOLS / "step_probe.py", folder, json.dumps(plan), options.script]
+        probe = [str(TOOLS / "step_probe.py"), folder, json.dumps(plan), str(options.script)]
         done = subprocess.run(
             [
                 sys.executable,

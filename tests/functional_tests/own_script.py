@@ -2,9 +2,10 @@
 
 import os
 import sys
+import time
 
 from megatron.core.transformer import TransformerConfig
-from megatron.training import get_args
+from megatron.training import get_args, training
 from megatron.training.arguments import core_transformer_config_from_args
 
 from megatron.hotpath.gpt import pretraining, step
@@ -22,6 +23,8 @@ def forward_step(loader, model):
     TransformerConfig.__post_init__ = announce_and_validate
     if os.environ.get("CRASH_IN_STEP") == str(args.curr_iteration + 1):
         raise MemoryError
+    if minutes := os.environ.get(f"MINUTES_GONE_IN_STEP_{args.curr_iteration + 1}"):
+        training._TRAIN_START_TIME = time.time() - 60 * float(minutes)
     if args.curr_iteration == 4:
         args.hidden_dropout = 0.25
     config = core_transformer_config_from_args(args)
@@ -33,4 +36,4 @@ def forward_step(loader, model):
 if __name__ == "__main__":
     print("started as", sys.argv[0], "beside", sys.path[0])
     pretraining.forward_step = forward_step
-    pretraining.pretrain_gpt(1.0)
+    pretraining.pretrain_gpt(time.time())

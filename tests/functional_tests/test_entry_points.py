@@ -23,9 +23,16 @@ def test_the_launcher_patches_a_script_and_keeps_its_config(tmp_path):
     assert patched.output.count("config built") == 3
 
 
-def test_a_time_limit_stops_the_job_at_the_step_where_stock_stops(tmp_path):
-    job = jobs.run(tmp_path, *jobs.SMALL, "--exit-duration-in-mins", -1, ranks=1, forked=True)
-    assert list(job.losses) == [1] and "exiting program after" in job.output
+def test_a_time_limit_stops_the_job_in_the_step_where_it_runs_out(tmp_path):
+    clock = {"MINUTES_GONE_IN_STEP_3": 59.1, "MINUTES_GONE_IN_STEP_4": 60.1}
+    options = {"script": (*LAUNCHER, OWN_SCRIPT), "ranks": 1, "forked": True, "env": clock}
+    job = jobs.run(tmp_path, *jobs.SMALL, "--exit-duration-in-mins", 60, **options)
+    assert list(job.losses) == [1, 2, 3, 4] and "exiting program after 60.1" in job.output
+
+
+def test_help_needs_no_gpu_and_lists_our_flags_beside_megatrons(tmp_path):
+    job = jobs.run(tmp_path, "--help", ranks=1, forked=True, device=None)
+    assert "--hotpath-device {cuda,cpu}" in job.output and "--num-layers" in job.output
 
 
 def test_interleaved_stages_with_untied_embeddings_and_recomputation(tmp_path):

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 from megatron.hotpath import __version__
 from megatron.hotpath.errors import EXIT_FAILED, HotpathError
+from megatron.hotpath.render.document import printable
 
 VERBS = {
     "patches": "list the patches and what each does to the installed Megatron",
@@ -49,7 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (HotpathError, OSError) as error:
-        print(f"hotpath {args.verb}: {error}", file=sys.stderr)
+        lines = map(printable, f"hotpath {args.verb}: {error}".split("\n"))
+        print(*lines, sep="\n", file=sys.stderr)
         return error.exit_code if isinstance(error, HotpathError) else EXIT_FAILED
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

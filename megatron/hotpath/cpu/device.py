@@ -71,7 +71,7 @@ def _always(answer: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: answer
 
 
-_ANSWERS = {
+_ANSWERS: dict[str, Any] = {
     "current_device": "cpu",  # it ends up in `device=` arguments
     "set_device": None,
     "synchronize": None,

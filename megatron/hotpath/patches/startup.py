@@ -3,6 +3,7 @@ the banner."""
 
 import argparse
 import functools
+import re
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -43,6 +44,8 @@ def _list_flags(original: Callable[..., Any], module: ModuleType) -> Callable[..
                 help="emit NVTX ranges",
                 default=argparse.SUPPRESS,
             )
+        for action in parser._actions:  # a lone % in one of Megatron's texts makes --help raise
+            action.help = action.help and re.sub(r"%%|%(?!\()", "%%", action.help)
         return parser
 
     return add_megatron_arguments
