@@ -1,6 +1,5 @@
 """The checks of one step, waiting for the gate. See patches/deferred_checks.py."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -21,11 +20,11 @@ def _summed_over_ranks(tensor: torch.Tensor) -> list[float]:
 
 
 def ranks_where(true_here: bool) -> list[int]:
-    """A collective, for the failure path."""
+    """One collective and one read."""
     world = torch.distributed
     rank, size = (world.get_rank(), world.get_world_size()) if world.is_initialized() else (0, 1)
     votes = torch.zeros(size, dtype=torch.float64, device=late.device())
-    votes[rank] = true_here
+    votes[rank].fill_(true_here)
     return [rank for rank, vote in enumerate(_summed_over_ranks(votes)) if vote]
 
 
@@ -56,13 +55,13 @@ class CheckQueue:
 
     def all_ranks_clear(self, alarmed: bool) -> bool:
         """One all-reduce and one read, whatever this rank has queued."""
-        flag = late.on_device(math.nan if alarmed or self.error else 0, torch.float64)
+        flag = late.on_device(alarmed or self.error is not None, torch.float64)
         alike: dict[Any, list[torch.Tensor]] = {}
         for value in self._copies:
             alike.setdefault((value.dtype, value.shape, value.device), []).append(value)
         for values in alike.values():
-            # Zero times NaN or Inf is NaN, which survives every sum. Times anything else it is 0.
-            flag += (torch.stack(values) * 0).sum()
+            # Zero times NaN or Inf is NaN. NCCL can be set to abort on one, so it stays here.
+            flag += (torch.stack(values) * 0).sum().isnan()
         clear = _summed_over_ranks(flag) == [0]
         if clear:
             self._reset()

@@ -150,7 +150,7 @@ SITES = (
         "host_sync",
         ("dist_signal_handler.py",),
         ("signals_received",),
-        "With --exit-signal-handler, every rank's signal flag is read after every step.",
+        "With --exit-signal-handler, the ranks' signal flags are read after every step.",
         None,
         "Where a time limit will do, use --exit-duration-in-mins instead.",
     ),

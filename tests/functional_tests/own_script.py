@@ -1,6 +1,7 @@
 """A user's script that, like upstream's, builds the transformer config for every microbatch."""
 
 import os
+import signal
 import sys
 import time
 
@@ -21,9 +22,12 @@ def announce_and_validate(config):
 def forward_step(loader, model):
     args = get_args()
     TransformerConfig.__post_init__ = announce_and_validate
+    if os.environ.get("SIGNAL_IN_STEP") == f"{args.curr_iteration + 1} rank {args.rank}":
+        signal.raise_signal(signal.SIGTERM)
     if os.environ.get("CRASH_IN_STEP") == str(args.curr_iteration + 1):
         raise MemoryError
-    if minutes := os.environ.get(f"MINUTES_GONE_IN_STEP_{args.curr_iteration + 1}"):
+    when = f"STEP_{args.curr_iteration + 1}" if model.training else "EVALUATION"
+    if minutes := os.environ.get(f"MINUTES_GONE_IN_{when}"):
         training._TRAIN_START_TIME = time.time() - 60 * float(minutes)
     if args.curr_iteration == 4:
         args.hidden_dropout = 0.25

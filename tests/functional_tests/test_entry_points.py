@@ -23,11 +23,24 @@ def test_the_launcher_patches_a_script_and_keeps_its_config(tmp_path):
     assert patched.output.count("config built") == 3
 
 
-def test_a_time_limit_stops_the_job_in_the_step_where_it_runs_out(tmp_path):
-    clock = {"MINUTES_GONE_IN_STEP_3": 59.1, "MINUTES_GONE_IN_STEP_4": 60.1}
+@pytest.mark.parametrize(
+    "clock",
+    [
+        {"MINUTES_GONE_IN_STEP_3": 59.1, "MINUTES_GONE_IN_STEP_4": 60.1},
+        {"MINUTES_GONE_IN_EVALUATION": 60.1},
+    ],
+)
+def test_a_time_limit_stops_the_job_in_the_step_where_it_runs_out(tmp_path, clock):
     options = {"script": (*LAUNCHER, OWN_SCRIPT), "ranks": 1, "forked": True, "env": clock}
-    job = jobs.run(tmp_path, *jobs.SMALL, "--exit-duration-in-mins", 60, **options)
-    assert list(job.losses) == [1, 2, 3, 4] and "exiting program after 60.1" in job.output
+    flags = ["--exit-duration-in-mins", 60, "--eval-interval", 4, "--eval-iters", 1]
+    job = jobs.run(tmp_path, *jobs.SMALL, *flags, **options)
+    assert list(job.losses) == [1, 2, 3, 4] and "exiting program after 60." in job.output
+
+
+def test_a_signal_to_one_rank_stops_all_in_that_step(tmp_path):
+    options = {"script": (*LAUNCHER, OWN_SCRIPT), "env": {"SIGNAL_IN_STEP": "3 rank 1"}}
+    job = jobs.run(tmp_path, *jobs.SMALL, "--exit-signal-handler", forked=True, **options)
+    assert list(job.losses) == [1, 2, 3] and "after receiving SIGTERM" in job.output
 
 
 def test_help_needs_no_gpu_and_lists_our_flags_beside_megatrons(tmp_path):

@@ -1,5 +1,7 @@
 """Patched against stock: every loss and gradient norm, bit for bit, and the waits in a step."""
 
+from pathlib import Path
+
 import pytest
 
 from tests import jobs
@@ -46,6 +48,15 @@ def test_one_read_whatever_the_buckets_microbatches_mode_and_time_limit(tmp_path
     more += ["--exit-duration-in-mins", 60, "--clip-grad", 100]  # and a norm too small to clip
     _, patched = both(tmp_path, *BASE, *DP, "--bf16", *more, core_version="0.18.2")
     assert waits(patched) == [{GATE: 1}] * 2
+
+
+@pytest.mark.parametrize(("library", "version"), [("engine", "0.18.2"), ("apex", "0.19.2")])
+def test_with_simulated_fused_kernels(tmp_path, library, version):
+    script = Path(__file__).with_name("fused_kernels.py")
+    options = {"script": script, "env": {"LIBRARY": library}, "core_version": version, "ranks": 1}
+    stock, patched = both(tmp_path, *BASE, *DP, "--bf16", "--global-batch-size", 2, **options)
+    assert not any("local_multi_tensor" in site for site in waits(stock)[0])
+    assert waits(patched) == [{GATE: 1}]
 
 
 def test_fp16_skips_the_same_steps(tmp_path):

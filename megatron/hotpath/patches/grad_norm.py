@@ -1,6 +1,8 @@
 """The gradient norm and clipping without a read.
 
-With a current Transformer Engine, upstream keeps the norm on the device and we change nothing.
+With a current Transformer Engine, upstream keeps the norm on the device, and we only spare Core
+0.18 from reading it to compare it with infinity.
+
 With Apex it reads the norm once, and with neither once more for every parameter shard. It then
 takes the root and the clipping factor in Python, that is in float64. We do the same arithmetic on
 the device, so gradients and losses keep every bit.
@@ -25,9 +27,8 @@ _CLIP_GRADS = "megatron.core.optimizer.clip_grads"
 _EPSILON = 1e-6  # what upstream adds to the norm before dividing
 
 
-def _unless_already_on_device(module: ModuleType) -> None:
-    if getattr(module, "multi_tensor_scale_tensor_impl", None) is not None:
-        raise NotNeeded("Transformer Engine keeps the norm on the device")
+def _keeps_it_on_device(module: ModuleType) -> bool:
+    return getattr(module, "multi_tensor_scale_tensor_impl", None) is not None
 
 
 def _all_plain_float32(tensors: list[torch.Tensor]) -> bool:
@@ -49,12 +50,11 @@ def _local_norm(module: ModuleType, grads: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _get_norm(original: Function, module: ModuleType) -> Function:
-    _unless_already_on_device(module)
-
     @functools.wraps(original)
     def get_grad_norm_fp32(grads_for_norm: Any, *args: Any, **kwargs: Any) -> Any:
         if (
-            phases.Phase.OPTIMIZER not in phases.stack
+            _keeps_it_on_device(module)
+            or phases.Phase.OPTIMIZER not in phases.stack
             or args
             or kwargs.keys() != {"grad_stats_parallel_group"}  # how Megatron asks for the 2-norm
             or not isinstance(grads_for_norm, list)
@@ -69,7 +69,6 @@ def _get_norm(original: Function, module: ModuleType) -> Function:
 
 
 def _clip(original: Function, module: ModuleType) -> Function:
-    _unless_already_on_device(module)
     signature = inspect.signature(original)
 
     @functools.wraps(original)
@@ -78,6 +77,8 @@ def _clip(original: Function, module: ModuleType) -> Function:
         norm = given["total_norm"]
         if not isinstance(norm, late.Late):
             return original(*args, **kwargs)
+        if _keeps_it_on_device(module):
+            return original(**given | {"total_norm": norm.tensor.float()})
         grads = [grad for p in given["parameters"] if (grad := p.grad) is not None]
         if given.get("use_decoupled_grad") or not grads or not _all_plain_float32(grads):
             return original(**given | {"total_norm": float(norm)})
@@ -88,6 +89,25 @@ def _clip(original: Function, module: ModuleType) -> Function:
             torch._foreach_mul_(grads, factor.float().reshape(()))
 
     return clip_grad_by_total_norm_fp32
+
+
+def _chained_norm(original: Function, module: ModuleType) -> Function:
+    uses = inspect.unwrap(module.ChainedOptimizer.step).__code__.co_names
+    if "grad_norm_skip_threshold" not in uses or "isfinite" in uses:
+        raise NotNeeded("an infinite threshold is not compared with")
+
+    @functools.wraps(original)
+    def get_grad_norm(self: Any) -> Any:
+        norm = original(self)
+        if (
+            isinstance(norm, torch.Tensor)
+            and phases.Phase.OPTIMIZER in phases.stack
+            and not torch.cuda.is_current_stream_capturing()
+        ):
+            return late.Late(norm)
+        return norm
+
+    return get_grad_norm
 
 
 PATCH = Patch(
@@ -105,6 +125,7 @@ PATCH = Patch(
             _clip,
             parameters=("parameters", "max_norm", "total_norm"),
         ),
+        Swap("megatron.core.optimizer.optimizer:ChainedOptimizer.get_grad_norm", _chained_norm),
     ),
     requires=("phases",),
 )

@@ -15,6 +15,7 @@ type Function = Callable[..., Any]
 
 TRAINING = "megatron.training.training"
 _SCHEDULES = "megatron.core.pipeline_parallel.schedules"
+_COMBINED = "megatron.core.pipeline_parallel.combined_1f1b"
 _RERUN = "megatron.core.rerun_state_machine"
 
 _training = False
@@ -150,6 +151,8 @@ PATCH = Patch(
         _phase("megatron.training.checkpointing:save_checkpoint", Phase.CHECKPOINT),
         _phase(f"{_SCHEDULES}:forward_step", Phase.FORWARD),
         _phase(f"{_SCHEDULES}:backward_step", Phase.BACKWARD),
+        # --overlap-moe-expert-parallel-comm interleaves the two, layer by layer.
+        _phase(f"{_COMBINED}:combined_forward_backward_step", Phase.FORWARD, optional=True),
         _phase(
             "megatron.core.distributed.finalize_model_grads:finalize_model_grads", Phase.GRAD_SYNC
         ),

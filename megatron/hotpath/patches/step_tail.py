@@ -6,6 +6,9 @@ when the group is one rank. Then it reads the loss scale, which is a constant un
 
 One rank needs no collective. Several get upstream's collectives, and the answers are read at the
 next gate. Results keep upstream's float32 rounding, and -1 still means None.
+
+With --exit-signal-handler, upstream also reads one flag for each rank of the job. That must not
+be late, but one read fetches them all.
 """
 
 import functools
@@ -18,6 +21,7 @@ from typing import Any
 import torch
 
 from megatron.hotpath import late
+from megatron.hotpath.check_queue import ranks_where
 from megatron.hotpath.engine import Patch, Swap
 
 type Function = Callable[..., Any]
@@ -108,6 +112,16 @@ def _loss_scale(original: Function, module: ModuleType) -> Function:
     return get_loss_scale
 
 
+def _signals(original: Function, module: ModuleType) -> Function:
+    def signals_received(self: Any) -> list[int]:
+        if not torch.distributed.is_initialized():
+            return original(self)
+        signalled = set(ranks_where(self._signal_received))
+        return [int(rank in signalled) for rank in range(torch.distributed.get_world_size())]
+
+    return signals_received
+
+
 PATCH = Patch(
     name="step-tail",
     reason="After the optimizer, the loop waits for the GPU to read values that it only logs.",
@@ -129,5 +143,10 @@ PATCH = Patch(
         ),
         Swap(f"{_OPTIMIZER}:MixedPrecisionOptimizer.get_loss_scale", _loss_scale),
         Swap(f"{_OPTIMIZER}:FP32Optimizer.get_loss_scale", _loss_scale),
+        Swap(
+            "megatron.training.dist_signal_handler:DistributedSignalHandler.signals_received",
+            _signals,
+            optional=True,
+        ),
     ),
 )

@@ -22,6 +22,7 @@ type Function = Callable[..., Any]
 _TRAINING = "megatron.training.training"
 _MARGIN_SECONDS = 60  # on top of twice the longest step so far
 
+_evaluated = False  # since the last check
 _hidden: list[float] = []  # the limit, while upstream is kept from seeing it
 
 
@@ -36,11 +37,13 @@ def _decide(original: Function, module: ModuleType) -> Function:
 
     @functools.wraps(original)
     def checkpoint_and_decide_exit(*rest: Any, **kwargs: Any) -> Any:
+        global _evaluated
         nonlocal nearly_up, previous, longest
         args = module.get_args()
         if not args.exit_duration_in_mins:
             return original(*rest, **kwargs)
-        far_off = nearly_up is not None and not nearly_up
+        far_off = not _evaluated and nearly_up is not None and not nearly_up
+        _evaluated = False
 
         now = time.time()
         longest, previous = max(longest, now - (previous or now)), now
@@ -60,6 +63,18 @@ def _decide(original: Function, module: ModuleType) -> Function:
     return checkpoint_and_decide_exit
 
 
+def _evaluate(original: Function, module: ModuleType) -> Function:
+    @functools.wraps(original)
+    def evaluate(*args: Any, **kwargs: Any) -> Any:
+        # If time runs out in here, upstream leaves the model in evaluation mode, and counts on
+        # its next check to end the job.
+        global _evaluated
+        _evaluated = True
+        return original(*args, **kwargs)
+
+    return evaluate
+
+
 def _save(original: Function, module: ModuleType) -> Function:
     @functools.wraps(original)
     def save_checkpoint_and_time(*args: Any, **kwargs: Any) -> Any:
@@ -75,5 +90,6 @@ PATCH = Patch(
     swaps=(
         Swap(f"{_TRAINING}:checkpoint_and_decide_exit", _decide, ("get_args", "_TRAIN_START_TIME")),
         Swap(f"{_TRAINING}:save_checkpoint_and_time", _save),
+        Swap(f"{_TRAINING}:evaluate", _evaluate),
     ),
 )

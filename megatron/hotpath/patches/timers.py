@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling as is_compiling
 
 from megatron.hotpath import console, settings
 from megatron.hotpath.engine import CannotApply, Patch, Swap
@@ -33,6 +34,8 @@ def _call(original: Function, module: ModuleType) -> Function:
         raise CannotApply(f"Timers has no {min(missing)}")
 
     def __call__(self: Any, name: str, log_level: int | None = None) -> Any:
+        if is_compiling():  # a clock would break the graph, which upstream's dummy does not
+            return self._dummy_timer
         found = self._timers.get(name)
         if found is not None and (log_level is None or log_level == self._log_levels[name]):
             return found
