@@ -2,12 +2,14 @@
 
     python tools/benchmark.py [--rounds 3] [--models small deep] [--json FILE]
 
-Each run trains one model and passes through four conditions: NVTX off and on, each on the local
-filesystem and on a simulated one that takes 200 us per metadata call. A ratio compares the median
-step of two neighbouring runs; the table gives the median of the rounds' ratios, and their range.
+In a round the runs are all alive, and take turns a few steps at a time: a machine's speed drifts by
+more than the difference between them. Each cycles through four conditions: NVTX off and on, on the
+local filesystem and on a simulated one that takes 200 us per metadata call. A round's ratio is that
+of its median steps; the table gives the median of the rounds' ratios, and their range.
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import os
@@ -41,46 +43,74 @@ WARM_UP = 5
 MICROBATCHES = 2
 
 
-def run(flags: str, options: argparse.Namespace) -> dict[str, Any]:
-    # Conditions take turns step by step, so a drift in the machine's speed hits them alike.
+def start(flags: str, folder: Path, options: argparse.Namespace) -> subprocess.Popen[bytes]:
     timed = range(WARM_UP + 1, WARM_UP + 1 + options.steps * len(CONDITIONS))
     plan: dict[int, dict[str, Any]] = {
         step: {"nvtx": nvtx, "file_delay_us": delay}
         for step, (nvtx, delay) in zip(timed, itertools.cycle(CONDITIONS))
     }
+    plan[1] = {"turns": str(folder / "turns")}
     plan[timed.stop] = {"count_waits": True, "nvtx": False}  # last: counting slows the step
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
+    with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launch = f"--nproc-per-node {options.ranks} --master-addr 127.0.0.1 --master-port {port}"
     flags += f" --train-iters {timed.stop + 2} --hotpath-device {options.device}"
     flags += f" --global-batch-size {2 * MICROBATCHES * options.ranks}"
-    with tempfile.TemporaryDirectory() as folder:
-        probe = [str(TOOLS / "step_probe.py"), folder, json.dumps(plan), str(options.script)]
-        done = subprocess.run(
-            [
-                sys.executable,
-                "-m",
-                "torch.distributed.run",
-                *launch.split(),
-                *probe,
-                *flags.split(),
-            ],
-            env=os.environ | {"OMP_NUM_THREADS": "1"},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        if done.returncode:
-            sys.exit(f"a run failed:\n{done.stdout[-6000:]}")
-        ranks = [json.loads(path.read_text()) for path in sorted(Path(folder).glob("probe-*"))]
+    probe = [str(TOOLS / "step_probe.py"), str(folder), json.dumps(plan), str(options.script)]
+    command = [sys.executable, "-m", "torch.distributed.run", *launch.split(), *probe]
+    with open(folder / "log", "w") as log:
+        env = os.environ | {"OMP_NUM_THREADS": "1"}
+        return subprocess.Popen([*command, *flags.split()], env=env, stdout=log, stderr=log)
 
+
+def _connections(server: socket.socket, job: subprocess.Popen[bytes], ranks: int) -> list[Any]:
+    server.settimeout(1)
+    found: list[socket.socket] = []
+    while len(found) < ranks and job.poll() is None:
+        with contextlib.suppress(TimeoutError):
+            found.append(server.accept()[0])
+    return found
+
+
+def _paused(ranks: list[socket.socket]) -> bool:
+    """Wait until the job's ranks pause. False if they ended instead."""
+    answers = [rank.recv(1) for rank in ranks]
+    return bool(answers) and all(answers)
+
+
+def one_round(model: str, options: argparse.Namespace) -> dict[str, dict[str, Any]]:
+    with contextlib.ExitStack() as stack:
+        jobs = {}
+        for variant, flags in VARIANTS.items():
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            server = socket.create_server(str(folder / "turns"), family=socket.AF_UNIX)
+            job = start(f"{COMMON} {MODELS[model]} {flags}", folder, options)
+            stack.callback(job.terminate)
+            jobs[variant] = (folder, stack.enter_context(server), job)
+
+        queue = [_connections(server, job, options.ranks) for _, server, job in jobs.values()]
+        queue = [ranks for ranks in queue if _paused(ranks)]
+        while queue:
+            ranks = queue.pop(0)
+            for rank in ranks:
+                rank.send(b".")
+            if _paused(ranks):
+                queue.append(ranks)
+
+        for folder, _, job in jobs.values():
+            if job.wait():
+                sys.exit(f"a run failed:\n{(folder / 'log').read_text()[-6000:]}")
+        return {variant: figures(folder) for variant, (folder, _, _) in jobs.items()}
+
+
+def figures(folder: Path) -> dict[str, Any]:
+    ranks = [json.loads(path.read_text()) for path in sorted(folder.glob("probe-*"))]
     steps = ranks[0]["steps"]
-    blocks = [steps[WARM_UP + i : timed.stop - 1 : len(CONDITIONS)] for i in range(len(CONDITIONS))]
+    blocks = [steps[WARM_UP + i : -3 : len(CONDITIONS)] for i in range(len(CONDITIONS))]
     return {
         "ms": [1000 * statistics.median(s["seconds"] for s in block) for block in blocks],
         "file_calls": [statistics.median(s["file_calls"] for s in block) for block in blocks],
-        "waits": sum(steps[timed.stop]["waits"].values()),
+        "waits": sum(steps[-2]["waits"].values()),
         "peak_mb": max(rank["peak_bytes"] for rank in ranks) / 2**20,
         "losses": [s["loss"] for s in steps],
     }
@@ -127,9 +157,9 @@ def main() -> None:
     for model in options.models:
         runs: dict[str, list[dict[str, Any]]] = {variant: [] for variant in VARIANTS}
         for round_ in range(options.rounds):
-            for variant in list(VARIANTS)[:: -1 if round_ % 2 else 1]:
-                print(f"{model}, round {round_ + 1}: {variant}", file=sys.stderr, flush=True)
-                runs[variant].append(run(f"{COMMON} {MODELS[model]} {VARIANTS[variant]}", options))
+            print(f"{model}, round {round_ + 1} of {options.rounds}", file=sys.stderr, flush=True)
+            for variant, found in one_round(model, options).items():
+                runs[variant].append(found)
         show(model, runs)
         results[model] = runs
     if options.json:

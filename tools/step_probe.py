@@ -4,7 +4,8 @@
 
 Writes OUT_DIR/probe-RANK.json: each step's time, loss, gradient norm, file calls and host waits.
 PLAN is JSON from a step's number to what changes there: {"4": {"count_waits": true}}, and likewise
-"nvtx" (true or false), "file_delay_us" and "mark" (name each step to strace).
+"nvtx" (true or false), "file_delay_us", "mark" (name each step to strace) and "turns" (a socket:
+pause every few steps until told to go on).
 
 The benchmark and the tests share this. It does not use hotpath's own audit or record, which are
 among the things that it checks.
@@ -18,6 +19,7 @@ import os
 import posix
 import resource
 import runpy
+import socket
 import sys
 import threading
 import time
@@ -38,7 +40,10 @@ _READS = ("item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__inde
 _HOST_ONLY = {"_get_value", "fork"}
 _FILE_CALLS = ("stat", "lstat", "open", "access", "listdir", "scandir", "readlink")
 
-now: dict[str, Any] = {"file_delay_us": 0, "mark": False}
+_STEPS_PER_TURN = 3  # shares no factor with the benchmark's cycle of four conditions
+
+now: dict[str, Any] = {"file_delay_us": 0, "mark": False, "turns": None}
+_synchronize = torch.cuda.synchronize  # the uncounted one
 counts: collections.Counter[str] = collections.Counter()
 waits: collections.Counter[str] = collections.Counter()
 
@@ -106,6 +111,9 @@ def _change(changes: dict[str, Any]) -> None:
     if changes.get("count_waits"):
         count_waits()
     now.update(changes)
+    if "turns" in changes:
+        now["turns"] = socket.socket(socket.AF_UNIX)
+        now["turns"].connect(changes["turns"])
 
 
 def _watch(training: Any, plan: dict[str, Any], steps: list[dict[str, Any]]) -> None:
@@ -113,11 +121,17 @@ def _watch(training: Any, plan: dict[str, Any], steps: list[dict[str, Any]]) -> 
 
     @functools.wraps(train_step)
     def watched(*args: Any, **kwargs: Any) -> Any:
+        pauses = now["turns"] is not None and len(steps) % _STEPS_PER_TURN == 0
+        if pauses and torch.cuda.is_available():
+            _synchronize()  # or the GPU would finish this step during the pause, for free
         if steps:  # a step lasts until the next begins, so its logging is included
             seconds = time.perf_counter() - steps[-1]["start"]
             steps[-1].update(seconds=seconds, waits=dict(waits), file_calls=counts["file_calls"])
         number = training.get_args().curr_iteration + 1
         _change(plan.get(str(number), {}))
+        if pauses:
+            now["turns"].send(b".")
+            now["turns"].recv(1)
         if now["mark"]:
             os.access(f"/step-probe/{number}", os.F_OK)
         waits.clear()
