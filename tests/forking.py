@@ -17,7 +17,9 @@ _context.set_forkserver_preload(
         "torch.distributed.checkpoint",
         "torch.distributed.fsdp",
         "torch.distributed.tensor",
+        "torch.utils.cpp_extension",
         "torch.utils.tensorboard",
+        "transformers.models.auto.tokenization_auto",  # Megatron imports it for any tokenizer
     ]
 )
 

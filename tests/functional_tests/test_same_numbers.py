@@ -75,9 +75,10 @@ def test_experts_on_two_ranks(tmp_path):
     assert patched.logged("load_balancing_loss") == stock.logged("load_balancing_loss") != {}
 
 
-@pytest.mark.parametrize("names", ["deferred-checks,late-logging", "step-tail", "phases"])
-def test_patches_stand_alone(tmp_path, names):
+def test_patches_stand_alone(tmp_path):
     flags = [*BASE, "--bf16", "--global-batch-size", 2, "--train-iters", 3, "--log-interval", 2]
-    rest = jobs.probe(tmp_path / "rest", *flags, "--hotpath-disable", names, ranks=1)
-    assert jobs.numbers(rest) == jobs.numbers(jobs.probe(tmp_path / "all", *flags, ranks=1))
-    assert f"{names.split(',')[0]:<17} disabled" in rest.output
+    with_all = jobs.numbers(jobs.probe(tmp_path / "all", *flags, ranks=1))
+    for names in ("deferred-checks,late-logging", "step-tail", "phases"):
+        rest = jobs.probe(tmp_path / names, *flags, "--hotpath-disable", names, ranks=1)
+        assert jobs.numbers(rest) == with_all
+        assert f"{names.split(',')[0]:<17} disabled" in rest.output

@@ -30,6 +30,7 @@ FLAGS += ["--train-iters", LAST + 3]
 
 def train(folder, faults, *flags, as_on_a_gpu=False, **options):
     env = {"FAULTS": json.dumps(faults), "AS_ON_A_GPU": "1" * as_on_a_gpu}
+    options.setdefault("forked", options.get("device") != "cuda")
     return jobs.run(folder, *flags, script=[SCRIPT], env=env, **options)
 
 
@@ -91,7 +92,9 @@ def test_each_phase_is_recorded_in_the_steps_that_have_it(job):
 
 
 def test_losses_are_those_of_stock_megatron(job, tmp_path):
-    stock = jobs.run(tmp_path, *FLAGS, "--exit-interval", 5, "--hotpath-disable", "all")
+    stock = jobs.run(
+        tmp_path, *FLAGS, "--exit-interval", 5, "--hotpath-disable", "all", forked=True
+    )
     assert len(stock.losses) == 5
     assert stock.losses.items() <= job.losses.items()
 
@@ -101,7 +104,7 @@ def test_resumed_job_adds_to_the_record_and_a_full_disk_costs_one_warning(job, t
     (record / "rank-00001.jsonl").unlink()
     (record / "rank-00001.jsonl").symlink_to("/dev/full")
     flags = ["--load", job.folder / "saved", "--hotpath-dir", record]
-    resumed = jobs.run(tmp_path, *FLAGS, *flags)
+    resumed = jobs.run(tmp_path, *FLAGS, *flags, forked=True)
     assert sorted(resumed.losses) == [LAST + 1, LAST + 2, LAST + 3]
     assert [text.count("No space left on device") for text in resumed.outputs] == [0, 1]
     result = report(record)

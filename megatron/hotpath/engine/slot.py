@@ -1,5 +1,7 @@
 """One patched attribute: its original, and the swaps stacked on it."""
 
+import itertools
+import operator
 import sys
 from types import ModuleType
 from typing import Any
@@ -49,5 +51,5 @@ def _sweep(stale: Any, value: Any, spare: str | None) -> None:
         # Lazy modules import on any attribute access, so go around their hooks.
         if issubclass(type(module), ModuleType) and module_name != spare:
             names = object.__getattribute__(module, "__dict__")
-            for name in [name for name, held in list(names.items()) if held is stale]:
-                names[name] = value
+            if any(map(operator.is_, list(names.values()), itertools.repeat(stale))):  # seldom
+                names.update({name: value for name, held in list(names.items()) if held is stale})

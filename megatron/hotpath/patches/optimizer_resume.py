@@ -46,7 +46,8 @@ def _set_states(original: Function) -> Function:
     def set_states(self: Any, model_param: Any, tensors: dict[str, Any]) -> None:
         group, index = self.model_param_group_index_map[model_param]
         state = self.optimizer.state[self.optimizer.param_groups[group]["params"][index]]
-        original(self, model_param, tensors | {k: state[k] for k in state.keys() & {"step"}})
+        with torch.no_grad():  # in fp32, upstream copies into a view of the parameter itself
+            original(self, model_param, tensors | {k: state[k] for k in state.keys() & {"step"}})
 
     return set_states
 
