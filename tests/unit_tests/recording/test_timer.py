@@ -123,8 +123,17 @@ def test_only_a_read_waits_for_the_device(host, gpu):
     span(timer, host, 5, gpu, on_device=0)
     timer.active_time(), copy.deepcopy(timer)
     assert gpu.waits == 0
-    assert timer.elapsed() == 155
-    assert timer.totals() == (52, 255, 56, 250)
+    assert timer.elapsed() == 150
+    assert timer.totals() == (52, 250, 56, 250)
+
+
+def test_a_host_that_waits_for_room_in_the_launch_queue_does_not_lengthen_a_span(host, gpu):
+    timer = Timer("t")
+    span(timer, host, 4000, gpu, on_device=50)
+    gpu.capturing = True  # so this one has no device time
+    span(timer, host, 7)
+    gpu.capturing = False
+    assert timer.elapsed() == 57 and timer.totals() == (2, 57, 4007, 50)
 
 
 def test_a_timer_that_nobody_reads_reuses_its_events(host, gpu):

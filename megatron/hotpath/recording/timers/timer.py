@@ -22,7 +22,7 @@ class Totals(NamedTuple):
     """In seconds."""
 
     calls: float = 0
-    time: float = 0.0  # of each span, the longer of its host and device time
+    time: float = 0.0  # each span's device time, or its host time if it has none
     host: float = 0.0
     device: float = 0.0
 
@@ -57,7 +57,8 @@ class Timer:
         self._started = False
         self._began = 0.0
         self._mark: Mark | None = None
-        self._host = self._device = self._beyond_host = 0.0
+        self._host = self._device = 0.0
+        self._correction = 0.0  # a span counts its host time until its device time is known
         self._unsettled: deque[tuple[float, Mark, Mark]] = deque()
         self._origin = 0.0  # the total at the last `reset`
         self._before_origin = 0  # unsettled spans that ended before it
@@ -89,7 +90,7 @@ class Timer:
     def totals(self) -> Totals:
         """Of every finished span. Waits for the device to get through them."""
         self._settle(wait=True)
-        return Totals(self.calls, self._host + self._beyond_host, self._host, self._device)
+        return Totals(self.calls, self._host + self._correction, self._host, self._device)
 
     def elapsed(self, reset: bool = True, barrier: bool = False) -> float:
         self.read = True
@@ -118,7 +119,7 @@ class Timer:
 
     def active_time(self) -> float:
         self._settle(wait=False)
-        return self._host + self._beyond_host
+        return self._host + self._correction
 
     def set_barrier_group(self, barrier_group: Any) -> None:
         """There is no barrier."""
@@ -128,7 +129,7 @@ class Timer:
         return {**vars(self), "_mark": None, "_unsettled": deque(), "_before_origin": 0}
 
     def _latest_reset(self) -> float:
-        """One who only looks, as Megatron does for TensorBoard, leaves the reset to a neighbour."""
+        """Megatron's `write` never resets, and counts from the reset that its `log` made."""
         resets = [at for who, at in self._taken.items() if who.training_log == reader.training_log]
         return resets[-1] if resets else self._origin
 
@@ -138,12 +139,11 @@ class Timer:
             if (device := events.seconds_between(start, end, wait)) is None:
                 return
             self._unsettled.popleft()
-            beyond = max(device - host, 0.0)
             self._device += device
-            self._beyond_host += beyond
+            self._correction += device - host
             if self._before_origin:
                 self._before_origin -= 1
-                self._origin += beyond
+                self._origin += device - host
 
     def _unpaired(self, what: str) -> None:
         if self._strict:
