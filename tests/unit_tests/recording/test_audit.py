@@ -81,6 +81,17 @@ def test_torchs_warning_of_a_wait_is_counted_timed_and_not_shown(sync_debug_mode
     assert [str(w.message) for w in recwarn] == ["another"] and sync_debug_mode == [0, "warn", 0]
 
 
+def test_a_wait_for_a_generic_event_is_seen_however_it_is_called(sync_debug_mode):
+    event = torch.Event("cpu")
+    alias = event.synchronize
+    with watching(gpu=True) as ledger:
+        event.synchronize()
+        alias()
+        torch.Event.synchronize(event)
+        event.query()
+    assert seen(ledger, "host_sync") == ["Event.synchronize"] * 3
+
+
 def test_a_compiled_function_is_not_compiled_again(sync_debug_mode):
     graphs = []
 

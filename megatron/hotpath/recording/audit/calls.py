@@ -12,8 +12,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from threading import get_ident
 from time import perf_counter
-from types import CodeType
+from types import BuiltinMethodType, CodeType
 from typing import Any
+
+import torch
 
 from megatron.hotpath.recording.audit import files
 from megatron.hotpath.recording.audit.ledger import Ledger, Tally
@@ -21,12 +23,21 @@ from megatron.hotpath.recording.audit.ledger import Ledger, Tally
 _EVENTS = sys.monitoring.events
 _NAME = "hotpath audit"
 _TOOL_IDS = (3, 4, 5, 2, 1, 0)  # the unassigned ones first
+_EVENT_WAIT = torch.Event.synchronize
 
 # A wait on a GPU is reported by a warning, after the fact, and these are on its way.
 _AFTER_THE_FACT = {
     warnings.filterwarnings.__code__.co_filename,
     str(Path(__file__).with_name("waits.py")),
 }
+
+
+def _waits_for_an_event(function: Any) -> bool:
+    """`torch.Event` is compiled, so its method cannot be wrapped, and torch does not warn of it."""
+    if function is _EVENT_WAIT:
+        return True
+    bound = type(function) is BuiltinMethodType and function.__name__ == "synchronize"
+    return bound and isinstance(function.__self__, torch.Event)
 
 
 class Calls:
@@ -43,6 +54,9 @@ class Calls:
         found = files.call_on(function, first_argument)
         if found and (path := files.path_of(found[1])) is not None:
             tally = self._ledger.note("file_io", found[0], path)
+            self._open[thread] = function, tally, perf_counter()
+        elif _waits_for_an_event(function) and not self._ledger.is_waiting():
+            tally = self._ledger.note("host_sync", "Event.synchronize")
             self._open[thread] = function, tally, perf_counter()
         self.latest[thread] = perf_counter(), function
 
