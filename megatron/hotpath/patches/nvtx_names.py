@@ -8,6 +8,7 @@ Upstream also keeps one stack for all threads, and raises when a pop finds anoth
 as it does after any exception inside a layer. `ranges` keeps these balanced.
 """
 
+import re
 from collections.abc import Callable
 from sys import _getframe
 from types import ModuleType
@@ -16,11 +17,16 @@ from typing import Any
 from megatron.hotpath import ranges
 from megatron.hotpath.engine import Patch, Swap
 
+# After a graph break, torch.compile runs the rest of a function under a name of its own.
+_RESUMED = re.compile(r"torch_dynamo_resume_in_(.+)_at_\d+")
+
 _names: dict[tuple[str, str, Any], str] = {}
 
 
 def _remember(key: tuple[str, str, Any]) -> str:
     module, function, suffix = key
+    while resumed := _RESUMED.fullmatch(function):
+        function = resumed[1]
     name = _names[key] = f"{module}.{function}" + ("" if suffix is None else f".{suffix}")
     return name
 

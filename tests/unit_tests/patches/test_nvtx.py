@@ -50,6 +50,29 @@ def test_names_equal_upstreams_with_no_stat(nvtx, monkeypatch):
     assert f"{__name__}.every_form.mlp" in outcome[""][0]
 
 
+def broken_in_three(utils, tensor):
+    utils.nvtx_range_push()
+    tensor = tensor + 1
+    torch._dynamo.graph_break()
+    utils.nvtx_range_push(suffix="mlp")
+    tensor = tensor * 2
+    torch._dynamo.graph_break()
+    utils.nvtx_range_pop(suffix="mlp")
+    utils.nvtx_range_pop()
+    return tensor + 1
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
+def test_names_are_the_same_across_a_graph_break(nvtx):
+    graphs = []
+    with nvtx() as (utils, seen):
+        del os.environ["TORCHDYNAMO_DISABLE"]  # which the CPU mode has set
+        backend = lambda graph, inputs: graphs.append(graph) or graph.forward  # noqa: E731
+        torch.compile(broken_in_three, backend=backend)(utils, torch.ones(2))
+    assert len(graphs) == 3
+    assert seen == [f"{__name__}.broken_in_three", f"{__name__}.broken_in_three.mlp", POP, POP]
+
+
 def test_switching_inside_a_range(nvtx):
     with nvtx() as (utils, seen):
         utils.nvtx_range_push("opened on")
