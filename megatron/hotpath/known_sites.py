@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from megatron.hotpath.advice import ASYNC_SAVE
+
 Cause = Literal["file_io", "host_sync"]
 Frame = tuple[str, str]  # file, function
 
@@ -78,7 +80,15 @@ SITES = (
         ("save_checkpoint",),
         "Megatron is saving a checkpoint.",
         None,
-        "Save less often (--save-interval), or in the background (--async-save).",
+        f"Save less often (--save-interval), or in the background: {ASYNC_SAVE}.",
+    ),
+    KnownSite(
+        "host_sync",
+        ("async_utils.py", "async_ckpt/core.py"),
+        ("sync_all_async_calls", "maybe_finalize_async_calls"),
+        "While an --async-save is pending, the ranks agree in every step whether it has finished.",
+        None,
+        "It ends with the save. Faster storage for --save shortens that.",
     ),
     KnownSite(
         "host_sync",

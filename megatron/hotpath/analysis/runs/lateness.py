@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from megatron.hotpath.advice import EXPANDABLE_SEGMENTS
 from megatron.hotpath.analysis.findings import name_numbers
 from megatron.hotpath.analysis.runs.measures import (
     RECURRING,
@@ -167,8 +168,8 @@ class Lateness:
             f"The CUDA allocator ran out of memory, emptied its cache and tried again "
             f"{when(run, retrying.any(axis=0))}; each retry waits for the GPU. "
             f"{who(run, top)} had the most: {retries[top]:,.0f}.",
-            "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or free some memory: a smaller "
-            "--micro-batch-size, or more recomputation.",
+            f"Set {EXPANDABLE_SEGMENTS}, or free some memory: a smaller --micro-batch-size, or "
+            "more recomputation.",
         )
         yield self._unless_negligible(found)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from megatron.hotpath.advice import ASYNC_SAVE
 from megatron.hotpath.analysis.runs.measures import (
     RECURRING,
     Floors,
@@ -115,6 +116,5 @@ def checkpoint_stalls(run: Run, floors: Floors) -> Iterator[Loss]:
         saving,
         f"Training stood still for a checkpoint {when(run, felt)}, for "
         f"{by_step[felt].mean():,.0f} ms each time.",
-        "Use --async-save with --use-persistent-ckpt-worker, a longer --save-interval, or faster "
-        "storage for --save.",
+        f"Use a longer --save-interval, faster storage for --save, or {ASYNC_SAVE}.",
     )

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from megatron.hotpath.advice import EXPANDABLE_SEGMENTS
 from megatron.hotpath.analysis.findings import Cause, Finding, costliest_first
 from megatron.hotpath.analysis.traces import names
 from megatron.hotpath.analysis.traces.arrivals import Arrivals
@@ -30,8 +31,7 @@ _ADVICE: dict[Cause, str] = {
     "gc": "Collect on all ranks in the same step, and seldom: --manual-gc --manual-gc-interval N "
     "in Megatron, or gc.disable() and your own gc.collect().",
     "allocator": "The caching allocator is still going to the driver. Remove empty_cache() calls "
-    "(--empty-unused-memory-level 0), leave more memory free, or set "
-    "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+    f"(--empty-unused-memory-level 0), leave more memory free, or set {EXPANDABLE_SEGMENTS}.",
     "data_wait": "Raise --num-workers (num_workers of the DataLoader), and check the storage with "
     "`hotpath storage`.",
     "exposed_comm": "Overlap it with compute (--overlap-grad-reduce, --overlap-param-gather, "
