@@ -1,5 +1,5 @@
-# docker build --build-arg NGC_TAG=25.06-py3 -t megatron-hotpath .
-ARG NGC_TAG=25.06-py3
+# docker build --build-arg NGC_TAG=26.06-py3 -t megatron-hotpath .
+ARG NGC_TAG=26.06-py3
 FROM nvcr.io/nvidia/pytorch:${NGC_TAG}
 
 ARG MEGATRON_CORE=0.19.2

@@ -79,8 +79,16 @@ def _libraries(machine: Machine) -> Iterator[Problem]:
     resiliency = have["nvidia-resiliency-ext"]
     if core >= (0, 17) and () < _release(resiliency.version) < (0, 6):
         what = f"Core 0.17 and later refuse nvidia-resiliency-ext {resiliency.version}."
-        fix = "pip uninstall nvidia-resiliency-ext, or upgrade it to 0.6 for --async-save."
+        fix = "pip uninstall nvidia-resiliency-ext, or upgrade it to 0.6."
         yield Problem("old-resiliency", what, fix, fatal=True)
+    engine = have["transformer-engine"]
+    if engine.state == "ok" and () < _release(engine.version) < (2, 6):
+        what = (
+            f"Transformer Engine {engine.version} lacks make_weak_ref, so Megatron cannot use "
+            "--cuda-graph-impl local or transformer_engine."
+        )
+        fix = "For those, use Transformer Engine 2.6 or later, as in NGC's 25.09 image."
+        yield Problem("old-engine", what, fix)
 
 
 def _megatron(machine: Machine) -> Iterator[Problem]:
@@ -131,7 +139,7 @@ def _gpus(machine: Machine) -> Iterator[Problem]:
         yield Problem("no-fast-attention", what, "Install flash-attn, or unset the variable.")
     elif off:
         what = f"With {off[0]}=0, Megatron's default --attention-backend auto fails an assertion."
-        fix = "Name the backend, as the examples do, or unset the variable."
+        fix = "Unset the variable: Megatron sets it from --attention-backend."
         yield Problem("attention-variable", what, fix)
 
 

@@ -44,6 +44,8 @@ OLD_CORE = {"version": "0.16.1", "installed_version": ""}
         (node({"triton": Library("absent")}), ["no-triton"]),
         (node({"flash-attn": Library("broken", error="undefined symbol")}), ["broken-flash-attn"]),
         (node({"flash-attn": Library("absent")}, environ=NO_FUSED), ["no-fast-attention"]),
+        (node({"transformer-engine": Library("ok", "2.4.0+3cd6870")}), ["old-engine"]),
+        (node({"transformer-engine": Library("ok", "2.10.0")}), []),
         (node(environ=NO_FUSED), ["attention-variable"]),
         (node(built_for=["sm_80", "sm_90a"]), ["gpu-not-built-for"]),
         (node(devices=0), ["no-gpu"]),
