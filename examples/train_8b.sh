@@ -6,10 +6,12 @@
 #
 # The widths are Nemotron-5 8B's. That model is a Mamba hybrid, and no public script gives its
 # dense proxy: the 32 layers, the vocabulary, RoPE and the learning rate are our assumptions.
+#
+# It needs Transformer Engine, with flash-attn or --attention-backend fused. With unfused attention
+# it takes 229 to 239 GiB a GPU, and a B200 has 179.
 set -euo pipefail
 
 : "${RUN_DIR:=runs/8b}"
-export NVTE_FUSED_ATTN=0
 
 model=(
     --num-layers "${NUM_LAYERS:-32}"

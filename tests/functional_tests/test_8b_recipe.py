@@ -10,7 +10,7 @@ def test_the_full_size_flags_are_valid_and_make_8b_parameters(tmp_path):
     ranks = words[words.index("--nproc-per-node") + 1]
     flags = words[words.index("megatron.hotpath.gpt") + 1 :]
     script = Path(__file__).with_name("count_parameters.py")
-    env = jobs.environment(RANK=0, WORLD_SIZE=ranks, NVTE_FUSED_ATTN=0)
+    env = jobs.environment(RANK=0, WORLD_SIZE=ranks)
     venvs.run(sys.executable, script, *flags, cwd=tmp_path, env=env)
     args = json.loads((tmp_path / "result.json").read_text())
 

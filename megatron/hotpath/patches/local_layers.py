@@ -14,6 +14,7 @@ from typing import Any
 from megatron.hotpath import console, settings
 from megatron.hotpath.engine import Patch, Swap
 from megatron.hotpath.errors import UsageError
+from megatron.hotpath.patches import attention_memory
 
 # Flag -> (its place in args, the value that asks for nothing).
 _NEED_TRANSFORMER_ENGINE = {
@@ -83,7 +84,10 @@ def _before_validation(original: Callable[..., Any], module: ModuleType) -> Call
     @functools.wraps(original)
     def validate_args(args: Any, *rest: Any, **kwargs: Any) -> Any:
         choose_layers(args)
-        return original(args, *rest, **kwargs)
+        result = original(args, *rest, **kwargs)
+        if settings.current.device == "cuda":
+            attention_memory.warn_if_large(args)
+        return result
 
     return validate_args
 
