@@ -1,0 +1,32 @@
+"""A simulated GPU. README.md says what it can and cannot show."""
+
+import os
+from pathlib import Path
+
+from tests.simgpu import build, cache
+
+_SITE = Path(__file__).with_name("site")
+
+
+def active():
+    return "SIMGPU_MAIL" in os.environ
+
+
+def in_front(variable, *paths):
+    """That search path, with these first."""
+    return os.pathsep.join(filter(None, [*map(str, paths), os.environ.get(variable)]))
+
+
+def variables(mail):
+    """What puts a process and its children on the simulated GPU. `mail` is an empty folder."""
+    library = build.library()
+    return {
+        "SIMGPU_MAIL": str(mail),
+        # Last, so that a library which wraps CUDA's functions still gets their calls.
+        "LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {library}".strip(),
+        "PYTHONPATH": in_front("PYTHONPATH", _SITE),
+        "TRITON_LIBCUDA_PATH": str(library.parent),
+        # What is tuned for kernels that do nothing must never reach a real job's caches.
+        "TRITON_CACHE_DIR": str(cache.FOLDER / "triton"),
+        "TORCHINDUCTOR_CACHE_DIR": str(cache.FOLDER / "inductor"),
+    }

@@ -1,0 +1,81 @@
+"""Builds `runtime/` into one library that takes the place of CUDA, cuBLAS and NCCL."""
+
+import re
+import subprocess
+from pathlib import Path
+
+from tests.simgpu import cache
+
+SOURCES = sorted(Path(__file__).with_name("runtime").iterdir())
+NAME = "libcuda.so.1"  # so that whoever asks for the driver gets it too
+
+# Every function of those libraries that runtime/ lacks is generated. The first match decides how.
+_GENERATED = {
+    # The real ones work without a GPU.
+    r"(cuda|nccl|nvrtc|cublas(Lt)?)Get(Error|Status|Last)(String|Name|Error)"
+    r"|(nccl|cublas(Lt)?)Get(Cudart)?Version|nvrtc(Version|Get\w*SupportedArchs)": None,
+    r"cublas\w*([gG]emm|gemv|dot|trsm)\w*": "simgpu_product()",
+    # These only prepare or tidy up after work that we do not do.
+    r"cublas\w+|nvrtc\w+|__cuda(Unr|R)egister\w+|__cudaInitModule|cu\w+(Destroy|Unload)"
+    r"|cu\w+Set(Attribute|CacheConfig|Current|Access|Limit)\w*|cuInit|cuMem(Map|Unmap)"
+    r"|cuTensorMapEncode\w+|cudaProfiler(Start|Stop)|cudaThreadExchangeStreamCaptureMode"
+    r"|cuDevicePrimaryCtxRelease\w*"
+    r"|ncclComm(Abort|Destroy|Finalize|Register|Deregister)": "0",
+    # Their callers can do without.
+    r"cuLogs\w+|cuGetProcAddress\w*": "801 /* not supported */",
+    r"(__)?cu(da)?[A-Z]\w+|nccl[A-Z]\w+": "simgpu_not_simulated(__func__)",
+}
+# Transformer Engine links to these, and the cuBLAS that comes with torch is too old to have them.
+_NEWER_THAN_TORCHS = ["cublasLtGroupedMatrixLayoutInit_internal"]
+
+
+def _output(*command):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def _functions(*options):
+    listing = _output("nm", "--defined-only", *options)
+    return set(re.findall(r" T (\w+)", listing))
+
+
+def _nvidia_libraries():
+    """Name -> the file that torch loads: from pip's packages, or from a toolkit as in NGC."""
+    listing = _output("ldd", cache.package("torch") / "lib/libtorch_cuda.so")
+    found = re.findall(r"lib(cudart|cublas|cublasLt|nccl|nvrtc)\.so\S* => (/\S+)", listing)
+    return {name: Path(path).resolve() for name, path in found}
+
+
+def cuda_headers():
+    return _nvidia_libraries()["cudart"].parents[1] / "include"
+
+
+def _generated(names, written):
+    """C source, and linker options that point a later version's name at the function we wrote."""
+    lines, aliases = ["int simgpu_product(void), simgpu_not_simulated(const char *);"], []
+    for name in sorted(names - written):
+        if (plain := re.sub(r"_v\d$", "", name)) in written:
+            aliases.append(f"-Wl,--defsym={name}={plain}")
+        elif body := next((b for rule, b in _GENERATED.items() if re.fullmatch(rule, name)), None):
+            lines.append(f"int {name}() {{ return {body}; }}")
+    return "\n".join(lines) + "\n", aliases
+
+
+def _make(folder):
+    driver = (cuda_headers() / "cuda.h").read_text()
+    version = re.search(r"#define CUDA_VERSION (\d+)", driver)[1]
+    # pip's CUDA runtime lacks the crt/ headers, and Triton has them.
+    includes = [f"-I{cuda_headers()}", f"-I{cache.package('triton')}/backends/nvidia/include"]
+    options = ["-O2", "-fPIC", "-Wall", f"-DRUNTIME_VERSION={version}", *includes]
+    written = folder / "written.o"
+    _output("cc", *options, "-r", *(s for s in SOURCES if s.suffix == ".c"), "-o", written)
+
+    names = _functions("--dynamic", *_nvidia_libraries().values())
+    names |= {*re.findall(r"\bcu[A-Z]\w+", driver), *_NEWER_THAN_TORCHS}
+    source, aliases = _generated(names, _functions(written))
+    (folder / "generated.c").write_text(source)
+    link = ["-shared", "-fPIC", f"-Wl,-soname,{NAME}", "-Wl,-Bsymbolic", *aliases]
+    _output("cc", *link, written, folder / "generated.c", "-o", folder / NAME)
+
+
+def library():
+    return cache.built("runtime", [__file__, *SOURCES], _make) / NAME

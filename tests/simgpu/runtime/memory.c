@@ -1,0 +1,100 @@
+// Device memory is the host's. Without values nothing touches it, so its size costs nothing.
+#include "simgpu.h"
+#include <sys/mman.h>
+
+enum { MAX_BLOCKS = 1 << 16, UPLOADS = 16, UPLOAD_BYTES = 4096, GRANULE = 2 << 20 };
+static const double HOST_COPY_US = 2;
+
+static struct Block { char *start; size_t size, charged; int type; } blocks[MAX_BLOCKS];
+static int n_blocks;
+static size_t used;
+
+size_t device_bytes(void) { return setting("SIMGPU_MEMORY_GIB", 179) * (1 << 30); }
+int cudaMemGetInfo(size_t *free, size_t *total) { *total = device_bytes(); *free = *total - used; return 0; }
+
+static int charge(size_t size) {
+    int fits;
+    LOCKED(if ((fits = used + size <= device_bytes())) used += size);
+    return fits;
+}
+static int allocate(void **p, size_t size, size_t charged, int type) {
+    size = size ?: 1;
+    if (n_blocks == MAX_BLOCKS || !charge(charged)) return cudaErrorMemoryAllocation;
+    *p = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (*p == MAP_FAILED) { perror("simulated GPU: mmap"); abort(); }
+    LOCKED(blocks[n_blocks++] = (struct Block){*p, size, charged, type});
+    return 0;
+}
+int cudaMalloc(void **p, size_t size) { return allocate(p, size, size, cudaMemoryTypeDevice); }
+int cudaMallocHost(void **p, size_t size) { return allocate(p, size, 0, cudaMemoryTypeHost); }
+int cudaHostAlloc(void **p, size_t size) { return cudaMallocHost(p, size); }
+int cudaFree(void *p) {
+    LOCKED(for (struct Block *b = blocks; b < blocks + n_blocks; b++) if (b->start == p) {
+        munmap(p, b->size);
+        used -= b->charged;
+        *b = blocks[--n_blocks];
+    });
+    return 0;
+}
+int cudaFreeHost(void *p) { return cudaFree(p); }
+
+// Expandable segments reserve addresses first, and add memory piece by piece. A piece's handle is its size.
+int cuMemAddressReserve(void **p, size_t size) { return allocate(p, size, 0, cudaMemoryTypeDevice); }
+int cuMemAddressFree(void *p) { return cudaFree(p); }
+int cuMemCreate(size_t *handle, size_t size) { *handle = size; return charge(size) ? 0 : cudaErrorMemoryAllocation; }
+int cuMemRelease(size_t handle) { LOCKED(used -= handle); return 0; }
+int cuMemGetAllocationGranularity(size_t *size) { *size = GRANULE; return 0; }
+
+static int type_of(const char *p) {
+    int type = cudaMemoryTypeUnregistered;
+    LOCKED(for (struct Block *b = blocks; b < blocks + n_blocks; b++)
+        if (p >= b->start && p < b->start + b->size) type = b->type);
+    return type;
+}
+int cudaPointerGetAttributes(struct cudaPointerAttributes *a, void *p) {
+    *a = (struct cudaPointerAttributes){type_of(p), current_device, p, p};
+    return 0;
+}
+// Triton asks for the device's address of each argument.
+int cuPointerGetAttribute(void **address, int attribute, void *p) { *address = p; return 0; }
+
+// Without values a read gives zeros, except for small uploads with no kernel since. That is how
+// Megatron's flags and sizes travel: upload, collective, read.
+static struct Upload { const char *to; size_t size; char bytes[UPLOAD_BYTES]; } uploads[UPLOADS];
+static int n_uploads;
+
+void forget_uploads(void) { n_uploads = 0; }
+
+static void copy_without_values(char *to, const char *from, size_t size, int kind) {
+    if (kind == cudaMemcpyHostToDevice && size <= UPLOAD_BYTES) {
+        struct Upload *u = &uploads[n_uploads++ % UPLOADS];
+        u->to = to, u->size = size;
+        memcpy(u->bytes, from, size);
+    } else if (kind == cudaMemcpyDeviceToHost) {
+        memset(to, 0, size);
+        for (int i = n_uploads > UPLOADS ? n_uploads - UPLOADS : 0; i < n_uploads; i++) {
+            struct Upload *u = &uploads[i % UPLOADS];
+            if (from >= u->to && from + size <= u->to + u->size) memcpy(to, u->bytes + (from - u->to), size);
+        }
+    }
+}
+
+int cudaMemcpyAsync(void *to, void *from, size_t size, int kind, void *stream) {
+    int on_device = kind == cudaMemcpyDeviceToDevice;
+    int error = enqueue(stream, on_device ? simgpu_kernel_us : HOST_COPY_US);
+    if (is_capturing(stream)) return error;
+    if (kind == cudaMemcpyDeviceToHost && type_of(to) == cudaMemoryTypeUnregistered) drain(stream);
+    if (!simgpu_values) LOCKED(copy_without_values(to, from, size, kind));
+    // An operation's scratch tensors hold garbage, which must not land on what Python will read.
+    else if (!(on_device && computed_in_python)) memmove(to, from, size);
+    return 0;
+}
+int cudaMemcpy(void *to, void *from, size_t size, int kind) {
+    if (any_capture()) return spoil_capture(cudaErrorStreamCaptureImplicit);
+    return cudaMemcpyAsync(to, from, size, kind, NULL) ?: cudaStreamSynchronize(NULL);
+}
+int cudaMemsetAsync(void *p, int byte, size_t size, void *stream) {
+    if (simgpu_values && !computed_in_python && !is_capturing(stream)) memset(p, byte, size);
+    return launch(stream, simgpu_kernel_us);
+}
+int cudaMemset(void *p, int byte, size_t size) { return cudaMemsetAsync(p, byte, size, NULL); }

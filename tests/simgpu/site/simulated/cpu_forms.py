@@ -1,0 +1,38 @@
+"""torch's CUDA operations whose CPU form takes other types, or does not exist."""
+
+import torch
+
+aten = torch.ops.aten
+
+
+def floats(items):
+    return [item.float() if isinstance(item, torch.Tensor) else item for item in items]
+
+
+def _in_float32(function):
+    return lambda *args: function(*floats(args))
+
+
+def _softmax(x, dim, widen):
+    return aten._softmax(x.float() if widen else x, dim, False)
+
+
+def rms_norm(x, shape, weight, eps):
+    scale = (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+    return x * scale * weight, scale
+
+
+def rms_norm_backward(grad, x, shape, scale, weight, wanted=None):
+    unit, inner = x * scale, grad * weight
+    dx = (inner - unit * (inner * unit).mean(-1, keepdim=True)) * scale
+    return dx, (grad * unit).flatten(0, -2).sum(0)
+
+
+FORMS = {
+    aten._softmax.default: _softmax,
+    aten.native_layer_norm.default: _in_float32(aten.native_layer_norm),
+    aten.native_layer_norm_backward.default: _in_float32(aten.native_layer_norm_backward),
+}
+if hasattr(aten, "_fused_rms_norm_backward"):  # from torch 2.9
+    FORMS[aten._fused_rms_norm.default] = _in_float32(rms_norm)
+    FORMS[aten._fused_rms_norm_backward.default] = _in_float32(rms_norm_backward)

@@ -1,0 +1,234 @@
+"""Values for Transformer Engine, whose kernels pass torch's dispatcher by.
+
+Each function here is named after one of its extension's. The real one runs first. Ours is then
+given what that returned, and its arguments, as CPU views, and writes what the kernel would have.
+"""
+
+import functools
+import sys
+
+import torch
+import torch.nn.functional as F
+
+from simulated import cpu_forms, library, values
+
+_KERNELS = {}
+_FP8 = {"kFloat8E4M3": torch.float8_e4m3fn, "kFloat8E5M2": torch.float8_e5m2}
+
+
+def install(common):
+    load = common.load_framework_extension
+
+    def load_extension(framework):
+        load(framework)
+        extension = sys.modules["transformer_engine_torch"]
+        none = extension.NVTE_Fused_Attn_Backend.NVTE_No_Backend
+        extension.get_fused_attn_backend = lambda *args: (none, "the simulated GPU has no cuDNN")
+        if library.has_values.value:  # otherwise the host's time may be being measured
+            for name, ours in _KERNELS.items():
+                setattr(extension, name, _followed_by(ours, getattr(extension, name)))
+
+    common.load_framework_extension = load_extension
+
+
+def _followed_by(ours, real):
+    def kernel(*args, **kwargs):
+        with values.computed_here():
+            result = real(*args, **kwargs)
+        values.compute(functools.partial(ours, **kwargs), *_unpacked([result, *args]))
+        return result
+
+    return kernel
+
+
+def _kernel(function):
+    _KERNELS[function.__name__] = function
+    return function
+
+
+def _unpacked(item):
+    """An fp8 tensor or its quantizer becomes a dict of its parts."""
+    kind = type(item).__name__
+    if isinstance(item, list | tuple):
+        return [_unpacked(part) for part in item]
+    if kind in ("Float8Tensor", "Float8TensorStorage"):
+        parts = {name: getattr(item, f"_{name}") for name in ("data", "transpose", "scale_inv")}
+        return parts | {"type": _FP8[item._fp8_dtype.name]}
+    if kind == "Float8Quantizer":
+        return {"scale": item.scale, "amax": item.amax}
+    if kind == "Float8CurrentScalingQuantizer":
+        return {}
+    if kind.endswith("Quantizer"):
+        raise NotImplementedError(f"the simulated GPU has no values for {kind}")
+    return item
+
+
+def _load(tensor):
+    """In float32. An fp8 tensor may hold its transpose alone."""
+    if not isinstance(tensor, dict):
+        return tensor.float()
+    data = tensor["transpose"].movedim(0, -1) if tensor["data"] is None else tensor["data"]
+    return data.view(tensor["type"]).float() * tensor["scale_inv"]
+
+
+def _store(target, value, quantizer=None):
+    if not isinstance(target, dict):
+        target.copy_(value.reshape(target.shape))
+        return
+    largest, limit = value.abs().max().float(), torch.finfo(target["type"]).max
+    if quantizer:  # delayed scaling: by an earlier step's largest value
+        scale = quantizer["scale"]
+        quantizer["amax"].copy_(torch.maximum(quantizer["amax"], largest))
+    else:
+        scale = torch.where(largest > 0, limit / largest, 1.0)
+    data = (value.float() * scale).clamp(-limit, limit).to(target["type"]).view(torch.uint8)
+    target["scale_inv"].copy_(1 / scale)
+    if target["data"] is not None:
+        _store(target["data"], data)
+    if target["transpose"] is not None:
+        _store(target["transpose"], data.movedim(-1, 0))
+
+
+@_kernel
+def quantize(out, tensor, quantizer, output=None, skip=None):
+    if skip is None or not skip.item():
+        _store(out, tensor, quantizer)
+
+
+@_kernel
+def bgrad_quantize(result, gradient, quantizer):
+    _store(result[0], gradient.float().flatten(0, -2).sum(0))
+    _store(result[1], gradient, quantizer)
+
+
+@_kernel
+def fp8_transpose(result, data, kind, out=None):
+    _store(result, data.movedim(-1, 0))
+
+
+@_kernel
+def fused_amax_and_scale_update_after_reduction(_, largest, histories, scales, how, kind, margin):
+    limit = torch.finfo(_FP8[kind.name]).max / 2**margin
+    latest = largest.split([history.shape[1] for history in histories])
+    for history, scale, row in zip(histories, scales, latest, strict=True):
+        history[0] = row
+        amax = history.amax(0) if how == "max" else row
+        scale.copy_(torch.where((amax > 0) & amax.isfinite(), limit / amax, scale))
+        history.copy_(history.roll(-1, 0))
+        history[0] = 0
+
+
+@_kernel
+def generic_gemm(result, a, flip_a, b, flip_b, out, quantizer, kind, bias, *rest, **options):
+    """cuBLAS counts in columns, so in torch's terms this is b @ a."""
+    _, gelu, _, backward, _, _, accumulate, _ = rest
+    assert not gelu and options["comm_overlap"] is None and options["alpha"] == 1, "not simulated"
+    a, b = _load(a).flatten(0, -2), _load(b).flatten(0, -2)
+    product = (b.T if flip_b else b) @ (a.T if flip_a else a)
+    if bias is not None and backward:
+        _store(result[1], b.sum(0))
+    elif bias is not None:
+        product += bias
+    if accumulate:
+        product += _load(result[0]).reshape(product.shape)
+    _store(result[0], product, quantizer)
+
+
+@_kernel
+def layernorm_fwd(result, x, weight, bias, eps, out, quantizer, kind, margin, centred):
+    x, weight, bias = cpu_forms.floats([x, weight, bias])
+    y, mean, scale = torch.native_layer_norm(x, weight.shape, weight + centred, bias, eps)
+    for target, value in zip(result, (y, mean, scale), strict=True):
+        _store(target, value, quantizer)
+
+
+@_kernel
+def layernorm_bwd(result, gradient, x, mean, scale, weight, margin, centred):
+    gradients = torch.ops.aten.native_layer_norm_backward(
+        *(gradient.float().reshape(x.shape), x.float(), weight.shape, mean, scale),
+        *(weight.float() + centred, torch.zeros(weight.shape), [True] * 3),
+    )
+    for target, value in zip(result, gradients, strict=True):
+        _store(target, value)
+
+
+@_kernel
+def rmsnorm_fwd(result, x, weight, eps, out, quantizer, kind, margin, centred):
+    y, scale = cpu_forms.rms_norm(x.float(), None, weight.float() + centred, eps)
+    _store(result[0], y, quantizer)
+    _store(result[2], scale)
+
+
+@_kernel
+def rmsnorm_bwd(result, gradient, x, scale, weight, margin, centred):
+    gradient, x = gradient.float().flatten(0, -2), x.float().flatten(0, -2)
+    gradients = cpu_forms.rms_norm_backward(
+        gradient, x, None, scale[:, None], weight.float() + centred
+    )
+    for target, value in zip(result, gradients, strict=True):
+        _store(target, value)
+
+
+@_kernel
+def scaled_masked_softmax_forward(out, scores, mask, scale):
+    _store(out, F.softmax((scores.float() * scale).masked_fill(mask.bool(), -torch.inf), -1))
+
+
+@_kernel
+def scaled_masked_softmax_backward(out, gradient, shares, scale):
+    weighted = gradient.float() * shares
+    _store(out, (weighted - shares * weighted.sum(-1, keepdim=True)) * scale)
+
+
+def _rotated(x, angles, starts, layout, interleaved, lengths, context_ranks, context_rank):
+    plain = starts is None and lengths is None and not interleaved and context_ranks == 1
+    assert plain and layout.name == "NVTE_SBHD" and x.shape[-1] == angles.shape[-1], "not simulated"
+    angles, (first, second) = angles[: len(x)], x.float().chunk(2, -1)
+    return x * angles.cos() + torch.cat([-second, first], -1) * angles.sin()
+
+
+@_kernel
+def fused_rope_forward(out, x, angles, *rest):
+    _store(out, _rotated(x, angles, *rest))
+
+
+@_kernel
+def fused_rope_backward(out, gradient, angles, *rest):
+    _store(out, _rotated(gradient, -angles, *rest))
+
+
+@_kernel
+def multi_tensor_l2norm(result, chunk, overflow, lists, per_tensor):
+    norms = torch.stack([tensor.float().norm() for tensor in lists[0]])
+    _store(result[0], norms.norm())
+    if per_tensor:
+        _store(result[1], norms)
+
+
+@_kernel
+def multi_tensor_scale(_, chunk, overflow, lists, factor):
+    for source, target in zip(*lists, strict=True):
+        overflow |= ~source.isfinite().all()
+        _store(target, source.float() * factor)
+
+
+_KERNELS["multi_tensor_scale_tensor"] = multi_tensor_scale
+
+
+@_kernel
+def multi_tensor_adam(_, chunk, skip, lists, lr, beta1, beta2, eps, step, adamw, corrected, decay):
+    assert adamw and corrected and len(lists) == 4, "not simulated"
+    step = float(step)
+    for gradient, weight, mean, square in zip(*lists, strict=True):
+        mean.lerp_(gradient.float(), 1 - beta1)
+        square.lerp_(gradient.float().square(), 1 - beta2)
+        update = mean / (1 - beta1**step) / ((square / (1 - beta2**step)).sqrt() + eps)
+        weight.sub_(lr * (update + decay * weight))
+
+
+@_kernel
+def multi_tensor_adam_capturable(_, chunk, skip, lists, *settings):
+    *settings, unscale = settings
+    if not skip.item():
+        lists = [[gradient * unscale for gradient in lists[0]], *lists[1:]]
+        multi_tensor_adam(None, chunk, skip, lists, *settings)

@@ -1,0 +1,197 @@
+"""With values, each CUDA operation runs as usual, with its allocations, launches and waits. It is
+then done again on the CPU, into the same memory. Under capture that is put off until each replay.
+"""
+
+import contextlib
+import functools
+import itertools
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from simulated import cpu_forms, library
+
+_CPU = torch.device("cpu")
+_CUDA_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+# They launch nothing, or only copy what is there.
+_NOTHING_TO_COMPUTE = {
+    *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "set_", "resize_"),
+    *("record_stream", "is_pinned", "_local_scalar_dense", "_unsafe_view", "lift_fresh"),
+}
+# Their CUDA forms read back a count that a kernel should have written.
+_SIZED_BY_VALUES = {"nonzero", "masked_select", "_unique2", "unique_consecutive", "bincount"}
+
+_recording = None  # the computations of the graph under capture
+_calls_recorded = 0  # of NCCL's, which the library keeps
+_captured_draws = itertools.count()
+
+
+def on_host(item):
+    """The same, with a CPU view in place of each CUDA tensor. Like a graph, it owns no memory."""
+    if isinstance(item, torch.Tensor):
+        if not item.is_cuda:  # a kernel takes a CPU scalar by value, so a graph keeps that value
+            return item.clone() if _recording is not None and item.dim() == 0 else item
+        memory = item.untyped_storage()
+        memory = torch._C._construct_storage_from_data_pointer(
+            memory.data_ptr(), _CPU, memory.nbytes()
+        )
+        view = torch.empty(0, dtype=item.dtype, device=_CPU)
+        return view.set_(memory, item.storage_offset(), item.shape, item.stride())
+    if isinstance(item, list | tuple):
+        return [on_host(part) for part in item]
+    if isinstance(item, dict):
+        return {name: on_host(part) for name, part in item.items()}
+    if isinstance(item, torch.device):
+        return _CPU
+    return None if isinstance(item, torch.Generator) else item
+
+
+def _tensors(item):
+    if isinstance(item, list | tuple):
+        return [tensor for part in item for tensor in _tensors(part)]
+    return [item] if isinstance(item, torch.Tensor) else []
+
+
+@contextlib.contextmanager
+def computed_here():
+    """Inside, the library lets kernels through, since their results will be computed."""
+    library.computed_in_python(+1)
+    try:
+        yield
+    finally:
+        library.computed_in_python(-1)
+
+
+def _record_nccl_calls():
+    global _calls_recorded
+    calls = range(_calls_recorded, library.captured_calls.value)
+    _recording.extend(functools.partial(library.repeat_call, index) for index in calls)
+    _calls_recorded = calls.stop
+
+
+def compute(function, *arguments):
+    """Call it on CPU views of the arguments: now, or at each replay of the graph under capture."""
+    with _disable_current_modes(), torch.no_grad():
+        computation = functools.partial(function, *on_host(arguments))
+        if _recording is not None and torch.cuda.is_current_stream_capturing():
+            _record_nccl_calls()
+            _recording.append(computation)
+        else:
+            computation()
+
+
+def kernel(function, *arguments):
+    """One launch, whose results `function` writes into its arguments."""
+    with computed_here():
+        library.kernel(torch.cuda.current_stream().cuda_stream)
+    if library.has_values.value:
+        compute(function, *arguments)
+
+
+def write_gradients(targets, forward, inputs, output_gradient):
+    """A backward kernel, worked out from its forward function."""
+    autograd = torch._C.DispatchKey.AutogradFunctionality  # which is off inside an operation
+    with torch._C._SetExcludeDispatchKeyGuard(autograd, False), torch.enable_grad():
+        leaves = [tensor.detach().float().requires_grad_() for tensor in inputs]
+        gradients = torch.autograd.grad(forward(*leaves), leaves, output_gradient.float())
+    for target, gradient in zip(targets, gradients, strict=True):
+        target.copy_(gradient)
+
+
+def _seeds(kwargs):
+    """A draw follows the CUDA generator's state, so that Megatron's forks of it work."""
+    if torch.cuda.is_current_stream_capturing():
+        return _captured_draws
+    own = torch.cuda.default_generators[torch.cuda.current_device()]
+    generator = kwargs.get("generator") or own
+    return iter([hash((generator.initial_seed(), generator.get_offset())) % 2**32])
+
+
+def _redo(op, seeds, args, kwargs, out):
+    kwargs.pop("pin_memory", None)
+    with torch.random.fork_rng([]) if seeds else contextlib.nullcontext():
+        if seeds:
+            torch.default_generator.manual_seed(next(seeds))
+        result = cpu_forms.FORMS.get(op, op)(*args, **kwargs)
+    if not op._schema.is_mutable:
+        pairs = zip(out, result, strict=True) if isinstance(out, list) else [(out, result)]
+        for target, value in pairs:
+            if isinstance(target, torch.Tensor) and value is not None:
+                target.copy_(value.reshape(target.shape))
+
+
+def _sized_by_values(op, given):
+    masked = op._opname == "index" and any(index.dtype is torch.bool for index in given[1:])
+    return masked or op._opname in _SIZED_BY_VALUES
+
+
+class _Values(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if op.is_view or op._opname in _NOTHING_TO_COMPUTE or torch.Tag.inplace_view in op.tags:
+            return op(*args, **kwargs)
+        if types:  # a tensor subclass, which will call plain operations
+            return NotImplemented
+        given = _tensors([args, list(kwargs.values())])
+        on_gpu = any(tensor.is_cuda for tensor in given)
+        if not on_gpu and getattr(kwargs.get("device"), "type", None) != "cuda":
+            return op(*args, **kwargs)
+        if op.namespace != "aten":  # a collective, say: compute the operations that it makes
+            with self:
+                return op.redispatch(_CUDA_KERNEL, *args, **kwargs)
+        if _sized_by_values(op, given):  # the upload is then the one wait
+            result = op(*on_host(args), **kwargs)
+            return result.cuda() if torch.is_tensor(result) else tuple(t.cuda() for t in result)
+
+        seeds = _seeds(kwargs) if torch.Tag.nondeterministic_seeded in op.tags else None
+        with computed_here():
+            out = op(*args, **kwargs)
+        compute(_redo, op, seeds, args, kwargs, out)
+        return out
+
+
+@contextlib.contextmanager
+def computing():
+    library.has_values.value = True
+    try:
+        with _Values():
+            yield
+    finally:
+        library.has_values.value = False
+
+
+def follow_printing():
+    """torch switches dispatch modes off while it formats a tensor."""
+    text_of = torch._tensor_str._str_intern
+
+    def text_with_values(*args, **kwargs):
+        with _Values() if library.has_values.value else contextlib.nullcontext():
+            return text_of(*args, **kwargs)
+
+    torch._tensor_str._str_intern = text_with_values
+
+
+def follow_graphs():
+    graph = torch.cuda.CUDAGraph
+    begin, end, replay = graph.capture_begin, graph.capture_end, graph.replay
+
+    def capture_begin(self, *args, **kwargs):
+        global _recording
+        begin(self, *args, **kwargs)
+        self.computations = _recording = []
+
+    def capture_end(self):
+        global _recording
+        _record_nccl_calls()
+        _recording = None
+        end(self)
+
+    def replay_and_compute(self):
+        replay(self)
+        if self.computations:
+            with _disable_current_modes(), torch.no_grad():
+                for computation in self.computations:
+                    computation()
+
+    graph.capture_begin, graph.capture_end = capture_begin, capture_end
+    graph.replay = replay_and_compute

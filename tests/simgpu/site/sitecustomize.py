@@ -1,0 +1,38 @@
+"""Python imports this as it starts. It installs the simulated GPU's Python half."""
+
+import importlib
+import importlib.util
+import sys
+
+# A module -> the function of ours that is given it once it has run.
+_HOOKS = {
+    "torch": "simulated:install",
+    "transformer_engine.common": "simulated.engine_values:install",
+    "megatron.core.transformer.moe.token_dispatcher": "simulated.no_values:route_evenly",
+}
+
+
+class _AfterImport:
+    searching = False
+
+    def find_spec(self, name, path=None, target=None):
+        if name not in _HOOKS or self.searching:
+            return None
+        self.searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self.searching = False
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def exec_module(module):
+                execute(module)
+                home, function = _HOOKS[name].split(":")
+                getattr(importlib.import_module(home), function)(module)
+
+            spec.loader.exec_module = exec_module
+        return spec
+
+
+sys.meta_path.insert(0, _AfterImport())
