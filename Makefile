@@ -1,7 +1,9 @@
 PYTHON ?=
 BIN := .venv/bin
+# Runs a command on a real GPU if there is one, and else on the simulated one.
+ON_A_GPU := $(BIN)/python -m tests.simgpu --unless-real --engine
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-gpu test-all lint benchmark
 
 demo: .venv/installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" examples/demo.sh
@@ -9,13 +11,18 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/python -m pytest tests/unit_tests tests/functional_tests
 
+test-gpu: .venv/installed
+	$(ON_A_GPU) $(BIN)/python -m pytest tests/gpu_tests
+
+test-all: lint test test-gpu
+
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 benchmark: .venv/installed
-	$(BIN)/python tools/benchmark.py
+	$(ON_A_GPU) --rank-0-of 8 $(BIN)/python tools/benchmarks/step.py
 
 .venv/installed: pyproject.toml constraints.txt
 	PYTHON="$(PYTHON)" tools/make_venv.sh

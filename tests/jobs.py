@@ -152,9 +152,9 @@ def run(
     return job
 
 
-def probe(folder, *flags, plan=None, script=SCRIPT, **options):
+def probe(folder, *flags, plan=None, script=SCRIPT, run=run, **options):
     """Run under tools/step_probe.py. `job.steps[rank]` is what it saw."""
-    options.setdefault("forked", not options.get("prefix") and options.get("device") != "cuda")
+    options.setdefault("forked", not options.get("prefix"))
     command = (ROOT / "tools" / "step_probe.py", folder, json.dumps(plan or {}), script)
     job = run(folder, *flags, script=command, **options)
     job.steps = [json.loads(f.read_text())["steps"] for f in sorted(job.folder.glob("probe-*"))]

@@ -4,8 +4,10 @@
 
 Writes OUT_DIR/probe-RANK.json: each step's time, loss, gradient norm, file calls and host waits.
 PLAN is JSON from a step's number to what changes there: {"4": {"count_waits": true}}, and likewise
-"nvtx" (true or false), "file_delay_us", "mark" (name each step to strace) and "turns" (a socket:
-pause every few steps until told to go on).
+"nvtx" (true or false), "file_delay_us", "kernel_us" (on the simulated GPU), "mark" (name each step
+to strace) and "pause" (a socket: wait there until told to go on).
+
+Where tests/gpu_tests/count_waits.c is preloaded, each step also has the CUDA runtime's own counts.
 
 The benchmark and the tests share this. It does not use hotpath's own audit or record, which are
 among the things that it checks.
@@ -13,6 +15,7 @@ among the things that it checks.
 
 import builtins
 import collections
+import ctypes
 import functools
 import json
 import os
@@ -40,9 +43,14 @@ _READS = ("item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__inde
 _HOST_ONLY = {"_get_value", "fork"}
 _FILE_CALLS = ("stat", "lstat", "open", "access", "listdir", "scandir", "readlink")
 
-_STEPS_PER_TURN = 3  # shares no factor with the benchmark's cycle of four conditions
+_PRELOADED = ctypes.CDLL(None)
+_RUNTIME_COUNTS = {
+    name: ctypes.c_long.in_dll(_PRELOADED, name)
+    for name in ("runtime_waits", "pageable_reads")
+    if hasattr(_PRELOADED, name)
+}
 
-now: dict[str, Any] = {"file_delay_us": 0, "mark": False, "turns": None}
+now: dict[str, Any] = {"file_delay_us": 0, "mark": False}
 _synchronize = torch.cuda.synchronize  # the uncounted one
 counts: collections.Counter[str] = collections.Counter()
 waits: collections.Counter[str] = collections.Counter()
@@ -110,10 +118,22 @@ def _change(changes: dict[str, Any]) -> None:
         utils.configure_nvtx_profiling(changes["nvtx"])
     if changes.get("count_waits"):
         count_waits()
+    if "kernel_us" in changes:
+        ctypes.c_double.in_dll(_PRELOADED, "simgpu_kernel_us").value = changes["kernel_us"]
     now.update(changes)
-    if "turns" in changes:
-        now["turns"] = socket.socket(socket.AF_UNIX)
-        now["turns"].connect(changes["turns"])
+    if "pause" in changes:
+        if torch.cuda.is_available():
+            _synchronize()  # or the GPU would still be at work in another job's turn
+        turns = _connection(changes["pause"])
+        turns.send(b".")
+        turns.recv(1)
+
+
+@functools.cache
+def _connection(path: str) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(path)
+    return connection
 
 
 def _watch(training: Any, plan: dict[str, Any], steps: list[dict[str, Any]]) -> None:
@@ -121,21 +141,18 @@ def _watch(training: Any, plan: dict[str, Any], steps: list[dict[str, Any]]) -> 
 
     @functools.wraps(train_step)
     def watched(*args: Any, **kwargs: Any) -> Any:
-        pauses = now["turns"] is not None and len(steps) % _STEPS_PER_TURN == 0
-        if pauses and torch.cuda.is_available():
-            _synchronize()  # or the GPU would finish this step during the pause, for free
         if steps:  # a step lasts until the next begins, so its logging is included
             seconds = time.perf_counter() - steps[-1]["start"]
             steps[-1].update(seconds=seconds, waits=dict(waits), file_calls=counts["file_calls"])
+            steps[-1].update({name: count.value for name, count in _RUNTIME_COUNTS.items()})
         number = training.get_args().curr_iteration + 1
         _change(plan.get(str(number), {}))
-        if pauses:
-            now["turns"].send(b".")
-            now["turns"].recv(1)
         if now["mark"]:
             os.access(f"/step-probe/{number}", os.F_OK)
         waits.clear()
         counts.clear()
+        for count in _RUNTIME_COUNTS.values():
+            count.value = 0
         steps.append({"step": number, "start": time.perf_counter()})
         result = train_step(*args, **kwargs)
         steps[-1].update(loss=result[0].get("lm loss"), grad_norm=result[5])  # read at the end

@@ -1,24 +1,12 @@
 """A NaN on one rank of two never reaches the weights, and no rank is left waiting."""
 
-import json
 import re
-from pathlib import Path
 
 import pytest
 
-from tests import jobs
+from tests.functional_tests.planting import plant
 
-PLANT = Path(__file__).with_name("plant_nan.py")
 STOCK = ["--hotpath-disable", "all"]
-
-
-def plant(folder, what, *flags, **options):
-    flags = [*jobs.SMALL, "--train-iters", 4, "--result-rejected-tracker-filename", "log", *flags]
-    options = {"forked": True, "check": False, "timeout": 150} | options
-    job = jobs.run(folder, *flags, script=[PLANT], env={"PLANT": what}, **options)
-    job.finite = [json.loads(path.read_text()) for path in sorted(folder.glob("finite-*"))]
-    job.tracked = re.sub(r"ts=\S+ \S+ ", "", (folder / "log").read_text()).splitlines()
-    return job
 
 
 def complaints(job):
@@ -66,11 +54,3 @@ def test_with_reruns_disabled_every_rank_stops(tmp_path, what):
     assert (job.codes, job.finite) == ([1, 1], [True, True])
     assert re.search(r"RuntimeError: Rank 1, .* Unexpected result nan", job.outputs[1])
     assert "a check failed on rank 1" in job.outputs[0]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("what", ["loss 0 3 once", "bucket 0 1 always", "bucket 0 3 once"])
-def test_on_a_gpu(tmp_path, what):
-    job = plant(tmp_path, what, ranks=1, device="cuda", forked=False, timeout=300)
-    assert (job.codes, job.finite) == ([17], [True])
-    assert "result=nan" in job.tracked[0] and len(job.losses) == int(what.split()[2]) - 1

@@ -28,10 +28,9 @@ FLAGS = [
 FLAGS += ["--train-iters", LAST + 3]
 
 
-def train(folder, faults, *flags, as_on_a_gpu=False, **options):
+def train(folder, faults, *flags, as_on_a_gpu=False):
     env = {"FAULTS": json.dumps(faults), "AS_ON_A_GPU": "1" * as_on_a_gpu}
-    options.setdefault("forked", options.get("device") != "cuda")
-    return jobs.run(folder, *flags, script=[SCRIPT], env=env, **options)
+    return jobs.run(folder, *flags, script=[SCRIPT], env=env, forked=True)
 
 
 @pytest.fixture(scope="module")
@@ -126,22 +125,3 @@ def test_model_parallel_job(report, tmp_path, split, name, cause, phase):
     job = train(tmp_path, {name: fault}, *flags, "--tensorboard-dir", "tb", as_on_a_gpu=as_on_a_gpu)
     assert load_run(tmp_path / "tb").on_device == as_on_a_gpu
     assert phase in assert_found_first(report, job, name, fault, cause)["evidence"]
-
-
-@pytest.mark.gpu
-def test_gpu_job_is_recorded_in_device_time(report, tmp_path):
-    faults = {"read": [0, 8, 12]}
-    flags = [*jobs.SMALL, "--train-iters", 20, "--global-batch-size", 4, "--tensorboard-dir", "tb"]
-    flags += ["--transformer-impl", "local", "--no-gradient-accumulation-fusion"]
-    flags += ["--no-masked-softmax-fusion", "--no-persist-layer-norm", "--no-rope-fusion"]
-    job = train(tmp_path, faults, *flags, ranks=1, device="cuda")
-    result = report(tmp_path / "tb")
-    assert (result["clock"], result["steps"]) == ("device", 20)
-    lines = (tmp_path / "tb/hotpath/rank-00000.jsonl").read_text().splitlines()[1:]
-    assert all("device_us" in json.loads(line) for line in lines)
-
-    # The reads are made on autograd's thread.
-    planted = json.loads((job.folder / "planted-0.json").read_text())["read"]
-    finding = result["findings"][0]
-    assert finding["cause"] == "file_io"
-    assert finding["ms_per_step"] == pytest.approx(sum(planted.values()) / 18, rel=0.25)

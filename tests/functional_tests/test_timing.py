@@ -7,11 +7,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from megatron.hotpath.phases import Phase
 from tests import jobs
+from tests.printed import audit, pair, tables
 
 SCRIPT = (Path(__file__).with_name("timed_gpt.py"),)
 TORCH_PROFILER = ["--profile", "--use-pytorch-profiler"]
@@ -25,7 +25,7 @@ def window(start, end):
 
 
 def run(folder, *flags, **options):
-    options = {"script": SCRIPT, "forked": options.get("device") != "cuda"} | options
+    options = {"script": SCRIPT, "forked": True} | options
     return jobs.run(folder, *jobs.SMALL, *flags, **options)
 
 
@@ -44,23 +44,6 @@ def resume(job, folder, *flags, **options):
     shutil.copytree(job.folder / "saved", folder / "saved")
     (folder / "saved/latest_checkpointed_iteration.txt").write_text("2")
     return run(folder, "--load", "saved", *flags, **options)
-
-
-def tables(job):
-    """The heading's steps -> a timer's name -> the rest of its line."""
-    found = re.findall(r"timers, steps? ([\d-]+),.*\n((?:\[hotpath\]   .*\n)+)", job.output)
-    return {steps: dict(re.findall(r"   (\S+) \.*: (.*)", text)) for steps, text in found}
-
-
-def pair(text, after=""):
-    return [float(ms) for ms in re.search(rf"{after}\(([\d.]+), ([\d.]+)\)", text).groups()]
-
-
-def audit(job, heading):
-    """The sites under a heading, each as its text."""
-    text = job.outputs[0].replace("[hotpath] ", "")
-    section = re.search(rf"^{heading}.*\n((?:  .*\n)*)", text, re.MULTILINE)[1]
-    return re.findall(r"^  \S.*\n(?:    .*\n)*", section, re.MULTILINE)
 
 
 def labels(path):
@@ -193,47 +176,3 @@ def test_on_core_0_18_the_audit_shows_the_stat_under_the_grad_hook_until_it_is_p
     assert patched.losses == stock.losses != {}
     assert steps_in(tmp_path / "b/torch_profile/rank-0.json.gz") == [2, 3]
     assert "in-backward" in tables(patched)["1-6"]
-
-
-GPU = {"ranks": 1, "device": "cuda"}
-
-
-@pytest.mark.gpu
-def test_on_a_gpu_timers_keep_both_times_and_add_no_wait(tmp_path):
-    flags = ["--log-interval", 3, "--timing-log-level", 2, "--hotpath-audit-steps", "8"]
-    job = run(tmp_path, *flags, "--train-iters", 9, **GPU)
-    table = tables(job)["4-6"]
-    host, device = pair(table["busy"], "host ")[1], pair(table["busy"], "device ")[1]
-    assert device > 4 * 30 and host < device / 4
-    assert "| device (" in table["in-backward"]  # on autograd's thread
-    assert device < float(job.logged("elapsed time per iteration (ms)")[6]) < 3 * device
-    (gate,) = audit(job, "host waits")
-    assert re.match(r"  tolist x1 \| [\d.]+ ms \| phase gate", gate)
-    assert "file calls: none" in job.output
-
-
-@pytest.mark.gpu
-def test_on_a_gpu_the_audit_finds_each_kind_of_wait_once(tmp_path):
-    flags = ["--log-interval", 6, "--hotpath-audit-steps", 4]
-    job = run(tmp_path / "a", *flags, env={"STRAY_CALLS": 1}, **GPU)
-    sites = audit(job, "host waits")
-    planted = {s.split(" x4 | ")[0].strip(): s for s in sites if "in keep_the_gpu_busy" in s}
-    assert set(planted) == {"implicit read", "cuda", "Stream.synchronize", "synchronize"}
-    assert float(re.search(r"([\d.]+) ms", planted["implicit read"])[1]) > 4 * 30
-    in_hook = [site for site in (*sites, *audit(job, "file calls")) if "user_hook" in site]
-    assert sorted(site.split()[0] for site in in_hook) == ["item", "open", "read", "stat"]
-    assert all("phase backward | thread autograd" in site for site in in_hook)
-    assert job.losses == run(tmp_path / "b", "--log-interval", 6, **GPU).losses
-
-
-@pytest.mark.gpu
-def test_a_region_under_graph_capture_keeps_host_time_only():
-    from megatron.hotpath.recording.region import region, timers
-
-    total, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
-    with region("around capture"), torch.cuda.graph(graph), region("captured"):
-        total += 1
-    graph.replay()
-    assert total.item() == 1
-    assert timers["captured"].totals().calls == 1 and timers["captured"].totals().device == 0
-    assert timers["around capture"].totals().device > 0

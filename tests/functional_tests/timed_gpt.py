@@ -55,6 +55,8 @@ def keep_the_gpu_busy(timers):
             torch.ones(3).cuda()
         torch.cuda.current_stream().synchronize()
         torch.cuda.synchronize()
+        (event := torch.Event()).record()
+        event.synchronize()
         torch.ones(3).pin_memory().cuda(non_blocking=True)
 
 

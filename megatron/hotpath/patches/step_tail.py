@@ -65,13 +65,13 @@ def _reduce_max(original: Function, module: ModuleType) -> Function:
 
 
 def _logical_and(original: Function, module: ModuleType) -> Function:
-    unconfirmed: list[late.Late] = []
+    dissent: list[late.Late] = []  # whether any rank skipped the last update
 
     def logical_and_across_model_parallel_group(input: bool, group: Any = None) -> bool:
         group = _group(module, group)
         if torch.distributed.get_world_size(group) == 1:
             return input is True
-        if unconfirmed and not unconfirmed.pop():
+        if dissent and dissent.pop():
             raise RuntimeError(
                 "Another model-parallel rank skipped the last update while this one made it. "
                 "An optimizer that does that needs --hotpath-disable step-tail."
@@ -86,7 +86,7 @@ def _logical_and(original: Function, module: ModuleType) -> Function:
         threshold = getattr(args, "grad_norm_skip_threshold", math.inf)
         if args.fp16 or args.loss_scale or threshold != math.inf:
             return bool(vote.item())
-        unconfirmed.append(late.Late(vote))
+        dissent.append(late.Late(vote == 0))
         return True
 
     return logical_and_across_model_parallel_group

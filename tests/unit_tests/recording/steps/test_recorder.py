@@ -1,8 +1,6 @@
 """The recorder, driven through `phases` on a clock that the tests move."""
 
-import contextlib
 import gc
-import json
 import os
 import subprocess
 import sys
@@ -12,15 +10,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from megatron.hotpath import phases
 from megatron.hotpath.phases import Phase
-from megatron.hotpath.record_format import COUNTS, PHASES, Start
-from megatron.hotpath.recording.clock import DeviceClock, device_clock
+from megatron.hotpath.record_format import COUNTS, Start
+from megatron.hotpath.recording.clock import DeviceClock
 from megatron.hotpath.recording.steps import recorder as recorder_module
 from megatron.hotpath.recording.steps import writer
-from megatron.hotpath.recording.steps.recorder import Recorder
-
-FILE = "rank-00000.jsonl"
+from tests.recorded_steps import FILE, lines, ms, recording, step, within
 
 
 class Machine:
@@ -68,46 +63,6 @@ def machine(monkeypatch):
     machine = Machine()
     monkeypatch.setattr(recorder_module, "perf_counter", lambda: machine.host / 1000)
     return machine
-
-
-@contextlib.contextmanager
-def recording(folder, *args, stages=1):
-    start = Start(time=0, first_step=1, rank=0, world_size=1, stages=stages)
-    recorder = Recorder(folder, start, *args)
-    phases.listeners.append(recorder)
-    phases.step = 0
-    try:
-        yield recorder
-    finally:
-        phases.listeners.remove(recorder)
-        recorder.close()
-
-
-@contextlib.contextmanager
-def within(phase):
-    phases.enter(phase)
-    try:
-        yield
-    finally:
-        phases.leave(phase)
-
-
-@contextlib.contextmanager
-def step(machine=None):
-    phases.step += 1
-    with within(Phase.ITERATION), within(Phase.TRAIN_STEP):
-        yield
-        with within(Phase.OPTIMIZER):
-            if machine:
-                machine.host += 1
-
-
-def lines(folder):
-    return [json.loads(line) for line in (folder / FILE).read_text().splitlines()[1:]]
-
-
-def ms(microseconds):
-    return {name: us / 1000 for name, us in zip(PHASES, microseconds, strict=True) if us}
 
 
 def count(line, name):
@@ -281,32 +236,3 @@ with recording(Path({str(tmp_path)!r})):
         finally:
             job.kill()
     assert [line["step"] for line in lines(tmp_path)] == [1, 2, 3]
-
-
-@pytest.mark.gpu
-def test_a_real_gpu_is_timed_without_waiting_for_it(tmp_path):
-    import torch
-
-    x = torch.ones(8, device="cuda")
-    torch.cuda._sleep(1)
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with recording(tmp_path, device_clock()):
-        with step(), torch.cuda.graph(graph), within(Phase.FORWARD):
-            x += 1
-        for _ in range(3):
-            with step():
-                with within(Phase.FORWARD):
-                    torch.cuda._sleep(400_000_000)  # cycles: about 0.2 s
-                with within(Phase.BACKWARD):
-                    time.sleep(0.02)
-                with within(Phase.GATE):
-                    pass
-        assert not torch.cuda.current_stream().query()
-    graph.replay()
-    assert x.tolist() == [2] * 8
-    captured, *_, last = lines(tmp_path)
-    assert "device_us" not in captured
-    host, device = ms(last["host_us"]), ms(last["device_us"])
-    assert device["forward"] > 100 > host["forward"]
-    assert device.get("backward", 0) < 5 < host["backward"]

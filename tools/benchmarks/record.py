@@ -1,6 +1,6 @@
 """What the step record adds to a step of 8 microbatches.
 
-    python tools/benchmark_record.py [--device cuda]
+    python tools/benchmarks/record.py [--device cuda]
 
 The step is empty: it only enters Megatron's phases and makes a data-parallel job's waits. It runs
 with and without the recorder, in turns, and the difference is the record's cost.

@@ -1,7 +1,7 @@
 """Speed and memory of `hotpath trace`, each measured on a whole process.
 
-python tools/benchmark_trace.py versus TRACE --hta-python /path/to/venv/bin/python
-python tools/benchmark_trace.py scale --gigabytes 2
+python tools/benchmarks/traces.py versus TRACE --hta-python /path/to/venv/bin/python
+python tools/benchmarks/traces.py scale --gigabytes 2
 """
 
 import argparse

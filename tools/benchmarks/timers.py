@@ -1,6 +1,6 @@
 """The host's cost of a timer's start and stop, and of a region, against stock Megatron's timer.
 
-    python tools/benchmark_timers.py
+    python tools/benchmarks/timers.py
 
 With a GPU it also measures the device path, on an idle device and on one with work queued.
 """

@@ -1,6 +1,6 @@
 """Time and memory of `hotpath report` on a generated record, at three sizes.
 
-    python tools/benchmark_report.py
+    python tools/benchmarks/report.py
 
 The record is simulated: a GPU job of 2,000 steps with one straggler, which the report must find.
 """

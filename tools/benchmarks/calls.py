@@ -1,6 +1,6 @@
 """The cost of single calls, stock against patched, taking turns in one process.
 
-    python tools/benchmark_calls.py
+    python tools/benchmarks/calls.py
 
 It measures the Megatron that it imports; put another release first on PYTHONPATH to measure that.
 Tensors are on the CPU, so no figure includes a wait for a GPU.

@@ -1,6 +1,6 @@
 """What read-ahead costs Megatron's loader, and whether `hotpath storage` measures well.
 
-    python tools/benchmark_storage.py [--dir DIR] [--size 4GB]
+    python tools/benchmarks/storage.py [--dir DIR] [--size 4GB]
 
 It writes a dataset in DIR, evicts only that, and deletes it. Exits 3 if a target is missed.
 """

@@ -1,0 +1,81 @@
+"""Starts jobs on this machine's GPUs, real or simulated, with the runtime's waits counted."""
+
+import concurrent.futures
+import functools
+import importlib.util
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from megatron.hotpath.cpu import _GPU_LIBRARIES
+from tests import jobs, simgpu
+from tests.simgpu import cache
+
+STOCK = ["--hotpath-disable", "all"]
+GATE = "megatron.hotpath.late.read"
+P2P = "megatron.core.pipeline_parallel.p2p_communication._communicate"
+LAYERS = ["local", "engine"]  # Megatron's own, and Transformer Engine's
+
+_COUNTER = Path(__file__).with_name("count_waits.c")
+_SETTINGS = {
+    "CUDA_DEVICE_MAX_CONNECTIONS": 1,  # tensor parallelism insists on it before Blackwell
+    # Two jobs can only be compared bit for bit if their kernels add in a fixed order.
+    "NVTE_ALLOW_NONDETERMINISTIC_ALGO": 0,
+    "TORCHINDUCTOR_DETERMINISTIC": 1,
+}
+
+
+def counter():
+    def compile_(folder):
+        command = ["cc", "-O2", "-shared", "-fPIC", _COUNTER, "-ldl", "-o", folder / "counter.so"]
+        subprocess.run(command, check=True)
+
+    return cache.built("counter", [_COUNTER], compile_) / "counter.so"
+
+
+def need(layers="local", ranks=1):
+    if layers == "engine" and not importlib.util.find_spec("transformer_engine"):
+        pytest.skip("needs Transformer Engine")
+    if torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} GPUs")
+
+
+def _without_libraries(folder):
+    """A folder that hides Transformer Engine and Apex, when it is first on the path."""
+    hiding = Path(folder) / "hidden"
+    hiding.mkdir(parents=True, exist_ok=True)
+    for name in _GPU_LIBRARIES:
+        (hiding / f"{name}.py").write_text(f"raise ModuleNotFoundError({name!r}, name={name!r})\n")
+    return hiding
+
+
+def run(folder, *flags, layers="local", ranks=1, values=True, env=None, **options):
+    """As `jobs.run`. Without `values`, the simulated GPU computes nothing and keeps true time."""
+    need(layers, ranks)
+    env = _SETTINGS | (env or {})
+    if layers == "local":
+        env["PYTHONPATH"] = simgpu.in_front("PYTHONPATH", _without_libraries(folder), jobs.ROOT)
+    if simgpu.active():
+        env["SIMGPU_VALUES"] = int(values)
+    options["forked"] = False  # the fork server has asked for GPUs, so its children can use none
+    job = jobs.run(folder, *flags, ranks=ranks, device="cuda", env=env, **options)
+    assert ("Megatron's local layers are used" in job.output) == (layers == "local")
+    return job
+
+
+def probe(folder, *flags, **options):
+    options.setdefault("plan", {2: {"count_waits": True, "file_delay_us": 0}})
+    return jobs.probe(folder, *flags, run=run, **options)
+
+
+def stock_and_patched(folder, *flags, ranks=1, **options):
+    need(options.get("layers", "local"), ranks)
+    start = functools.partial(probe, ranks=ranks, **options)
+    together = simgpu.active() and 2 * ranks <= len(os.sched_getaffinity(0))
+    with concurrent.futures.ThreadPoolExecutor(2 if together else 1) as pool:
+        stock = pool.submit(start, folder / "stock", *flags, *STOCK)
+        patched = pool.submit(start, folder / "patched", *flags)
+        return stock.result(), patched.result()

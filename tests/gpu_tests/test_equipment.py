@@ -1,0 +1,106 @@
+"""What the other tests measure with. On a real GPU, these check the simulation's rules."""
+
+import json
+import sys
+import time
+
+import pytest
+import torch
+
+from tests import jobs, venvs
+
+# An action -> the waits that CUDA's runtime sees in it.
+KNOWN_WAITS = {
+    "x + 1": 0,
+    "x.sum().item()": 1,
+    "x.tolist()": 1,
+    "torch.ones(2).cuda()": 1,
+    "pinned.cuda(non_blocking=True)": 0,
+    "pinned.copy_(x, non_blocking=True)": 0,
+    "torch.cuda.synchronize()": 1,
+    "torch.cuda.current_stream().record_event().synchronize()": 1,
+    "torch.cuda.current_stream().record_event().query()": 0,
+    "(weight * 2).sum().backward()": 1,  # its hook reads, on autograd's thread
+}
+HIDDEN_WAIT = "torch.ones(2).copy_(x, non_blocking=True)"
+COUNT = """
+import ctypes, json, sys, torch
+names = "runtime_waits", "pageable_reads"
+counters = [ctypes.c_long.in_dll(ctypes.CDLL(None), name) for name in names]
+x, pinned = torch.ones(2, device="cuda"), torch.ones(2).pin_memory()
+weight = x.clone().requires_grad_()
+weight.register_hook(lambda gradient: print(gradient.tolist(), file=sys.stderr))
+counts = {}
+for action in sys.argv[1:] * 2:  # the first time, kernels are loaded
+    before = [counter.value for counter in counters]
+    exec(action)
+    counts[action] = [counter.value - was for counter, was in zip(counters, before)]
+print(json.dumps(counts))
+"""
+UNDER_CAPTURE = """
+import torch
+x = torch.ones(2, device="cuda")
+with torch.cuda.graph(torch.cuda.CUDAGraph()):
+    x += 1
+    print("captured", flush=True)
+    {}
+    print("and went on", flush=True)
+"""
+
+
+def python(*arguments, **options):
+    return venvs.run(sys.executable, "-c", *arguments, env=jobs.environment(), **options)
+
+
+def test_known_waits_are_counted():
+    counts = json.loads(python(COUNT, *KNOWN_WAITS, HIDDEN_WAIT).stdout)
+    assert counts.pop(HIDDEN_WAIT) == [0, 1]
+    assert {action: waits for action, (waits, _) in counts.items()} == KNOWN_WAITS
+    assert counts["pinned.copy_(x, non_blocking=True)"] == [0, 0]
+
+
+def test_a_kernel_of_known_length_is_measured_and_waited_for():
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(1)
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    start.record()
+    torch.cuda._sleep(1_000_000_000)  # cycles
+    end.record()
+    assert not end.query()
+    end.synchronize()
+    waited_ms = 1000 * (time.perf_counter() - began)
+    assert 300 < start.elapsed_time(end) < 1100  # a clock of 1 to 3 GHz
+    assert start.elapsed_time(end) <= waited_ms
+
+
+def test_streams_run_side_by_side_until_one_waits_for_the_other():
+    busy, other = torch.cuda.Stream(), torch.cuda.Stream()
+    with torch.cuda.stream(busy):
+        torch.cuda._sleep(1_000_000_000)
+    other.synchronize()
+    assert not busy.query()
+    other.wait_stream(busy)
+    other.synchronize()
+    assert busy.query()
+
+
+@pytest.mark.parametrize("wait", ["x.sum().item()", "torch.cuda.synchronize()"])
+def test_a_wait_under_capture_raises(wait):
+    done = python(UNDER_CAPTURE.format(wait), check=False)
+    assert done.returncode and done.stdout == "captured\n"
+    assert "when stream is capturing" in done.stderr or "during CUDA graph capture" in done.stderr
+
+
+def test_a_graph_computes_at_each_replay_and_not_at_its_capture(values):
+    total, graph = torch.zeros(2, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        total += 1
+    assert total.tolist() == [0, 0]
+    graph.replay(), graph.replay()
+    assert total.tolist() == [2, 2]
+
+
+def test_memory_runs_out():
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(torch.cuda.mem_get_info()[1] + 1, dtype=torch.uint8, device="cuda")

@@ -1,0 +1,111 @@
+"""Patched against stock: every loss and gradient norm, bit for bit, and the waits in a step."""
+
+import numpy as np
+import pytest
+
+from tests import jobs
+from tests.gpu_tests import gpu
+
+CLIP = 0.05
+BASE = [*jobs.MODEL, *jobs.MOCK, "--ddp-bucket-size", 10000, "--clip-grad", CLIP]
+BASE += ["--log-interval", 100, "--tensorboard-dir", "tb", "--exit-duration-in-mins", 60]
+BF16 = [*BASE, "--bf16"]
+
+
+def compare(folder, *flags, first_steady=3, **options):
+    """Returns each rank's steady steps, stock and patched."""
+    stock, patched = gpu.stock_and_patched(folder, *flags, **options)
+    assert all(step["grad_norm"] > CLIP and step["loss"] > 1 for step in stock.steps[-1])
+    assert jobs.numbers(patched) == jobs.numbers(stock)
+    steady = [[steps[first_steady - 1 : -1] for steps in job.steps] for job in (stock, patched)]
+    assert all(steps for side in steady for steps in side)
+    return steady
+
+
+def assert_one_wait(stock, patched, microbatches=4):
+    for before, after in zip(stock, patched, strict=True):
+        # At the least, stock reads each loss twice and the three numbers after the update.
+        assert min(step["runtime_waits"] for step in before) >= 2 * microbatches + 3
+        for step in after:
+            assert (step["runtime_waits"], step["waits"]) == (1, {gpu.GATE: 1})
+            assert step["pageable_reads"] <= 1 and step["file_calls"] == 0
+
+
+@pytest.mark.parametrize("layers", gpu.LAYERS)
+@pytest.mark.parametrize("precision", [[], ["--bf16"]], ids=["fp32", "bf16"])
+def test_one_gpu(tmp_path, layers, precision):
+    flags = [*BASE, *precision, *jobs.OVERLAP, "--nvtx-ranges", "--num-workers", 1]
+    assert_one_wait(*compare(tmp_path, *flags, layers=layers))
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "tensorwise"])
+def test_fp8(tmp_path, recipe):
+    flags = [*BF16, *jobs.OVERLAP, "--fp8-format", "hybrid", "--fp8-recipe", recipe]
+    flags += ["--normalization", "RMSNorm", "--position-embedding-type", "rope", "--swiglu"]
+    assert_one_wait(*compare(tmp_path, *flags, layers="engine"))
+
+
+@pytest.mark.parametrize(
+    ("layers", "kind"), [("local", "local"), ("engine", "local"), ("engine", "transformer_engine")]
+)
+def test_graphs_of_layers(tmp_path, layers, kind):
+    flags = [*BF16, *jobs.OVERLAP, "--cuda-graph-impl", kind, "--train-iters", 7]
+    assert_one_wait(*compare(tmp_path, *flags, layers=layers, first_steady=5))
+
+
+@pytest.mark.parametrize(
+    ("layers", "more"),
+    [("local", []), ("engine", []), ("engine", ["--optimizer-cuda-graph"])],
+    ids=["local", "engine", "engine-and-optimizer"],
+)
+def test_a_graph_of_the_whole_step(tmp_path, layers, more):
+    flags = [*BF16, *jobs.OVERLAP, "--cuda-graph-impl", "full_iteration", *more, "--train-iters", 7]
+    flags += ["--no-check-for-nan-in-loss-and-grad"]  # Megatron insists
+    assert_one_wait(*compare(tmp_path, *flags, layers=layers, first_steady=5), microbatches=0)
+
+
+@pytest.mark.parametrize("layers", gpu.LAYERS)
+def test_data_parallel_on_real_text(tmp_path, layers):
+    gpu.need(layers, ranks=2)
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+    builder = IndexedDatasetBuilder(str(tmp_path / "manual.bin"), dtype=np.uint16)
+    for page in sorted(jobs.ROOT.glob("docs/*.md")):
+        text = np.frombuffer(page.read_bytes(), np.uint8)  # a byte is a token
+        builder.add_document(text, [len(text)])
+    builder.finalize(str(tmp_path / "manual.idx"))
+
+    flags = [flag for flag in BF16 if flag != "--mock-data"]
+    flags += [*jobs.OVERLAP, "--data-path", tmp_path / "manual", "--split", "1,0,0"]
+    flags += ["--train-iters", 20, "--lr", 5e-3]
+    stock, patched = compare(tmp_path, *flags, layers=layers, ranks=2)
+    assert_one_wait(stock, patched, microbatches=2)
+    assert patched[0][-1]["loss"] < patched[0][0]["loss"] - 1
+
+
+@pytest.mark.parametrize(("layers", "more"), [("local", []), ("engine", ["--sequence-parallel"])])
+def test_tensor_parallel(tmp_path, layers, more):
+    flags = [*BF16, "--tensor-model-parallel-size", 2, *more, "--train-iters", 5]
+    assert_one_wait(*compare(tmp_path, *flags, layers=layers, ranks=2))
+
+
+@pytest.mark.parametrize("layers", gpu.LAYERS)
+def test_pipeline_parallel(tmp_path, layers):
+    flags = [*BF16, "--pipeline-model-parallel-size", 2, "--train-iters", 5]
+    stock, patched = compare(tmp_path, *flags, layers=layers, ranks=2)
+    for before, after in zip(stock, patched, strict=True):
+        # Upstream synchronises after each batched transfer; docs/patches.md says why.
+        transfers = before[0]["waits"][gpu.P2P]
+        assert before[0]["runtime_waits"] > transfers + 3
+        for step in after:
+            assert step["waits"] == {gpu.P2P: transfers, gpu.GATE: 1}
+            assert step["runtime_waits"] == transfers + 1
+
+
+@pytest.mark.parametrize("layers", gpu.LAYERS)
+def test_experts(tmp_path, layers):
+    flags = [*BF16, *jobs.OVERLAP, "--num-experts", 2, "--expert-model-parallel-size", 2]
+    flags += ["--disable-bias-linear", "--moe-token-dispatcher-type", "alltoall"]
+    _, patched = compare(tmp_path, *flags, "--train-iters", 5, layers=layers, ranks=2)
+    # The dispatcher waits for the token counts, in each of 2 layers and 2 microbatches.
+    assert {step["runtime_waits"] for steps in patched for step in steps} == {2 * 2 + 1}

@@ -1,0 +1,51 @@
+"""Steps made by hand, for a recorder in this process."""
+
+import contextlib
+import json
+
+from megatron.hotpath import phases
+from megatron.hotpath.phases import Phase
+from megatron.hotpath.record_format import PHASES, Start
+from megatron.hotpath.recording.steps.recorder import Recorder
+
+FILE = "rank-00000.jsonl"
+
+
+@contextlib.contextmanager
+def recording(folder, *args, stages=1):
+    start = Start(time=0, first_step=1, rank=0, world_size=1, stages=stages)
+    recorder = Recorder(folder, start, *args)
+    phases.listeners.append(recorder)
+    phases.step = 0
+    try:
+        yield recorder
+    finally:
+        phases.listeners.remove(recorder)
+        recorder.close()
+
+
+@contextlib.contextmanager
+def within(phase):
+    phases.enter(phase)
+    try:
+        yield
+    finally:
+        phases.leave(phase)
+
+
+@contextlib.contextmanager
+def step(machine=None):
+    phases.step += 1
+    with within(Phase.ITERATION), within(Phase.TRAIN_STEP):
+        yield
+        with within(Phase.OPTIMIZER):
+            if machine:
+                machine.host += 1
+
+
+def lines(folder):
+    return [json.loads(line) for line in (folder / FILE).read_text().splitlines()[1:]]
+
+
+def ms(microseconds):
+    return {name: us / 1000 for name, us in zip(PHASES, microseconds, strict=True) if us}
