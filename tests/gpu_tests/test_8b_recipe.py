@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 GIB = 2**30
-PLAN = {1: {"mark": True}, 2: {"count_waits": True, "file_delay_us": 0}}
+PLAN = {1: {"mark": True, "nvtx": True}, 2: {"count_waits": True, "file_delay_us": 0}}
 PROBED = """
 import runpy, sys
 sys.argv[:1] = {!r}
@@ -37,15 +37,9 @@ def recipe(folder, *flags, prefix=(), check=True, **variables):
 @strace.needed
 def test_a_step_waits_once_and_makes_no_file_call(tmp_path):
     gpu.need("engine")
-    output, seen = recipe(tmp_path, "--nvtx-ranges", prefix=strace.PREFIX)
-    assert (
-        re.search(r"data-parallel size: 8\b", output)
-        and "unfused" not in output.split("end of arguments")[1]
-    )
-    assert (
-        "number of parameters on (tensor, pipeline) model parallel rank (0, 0): 8053329920"
-        in output
-    )
+    output, seen = recipe(tmp_path, prefix=strace.PREFIX)
+    assert "data-parallel size: 8," in output and "attention is unfused" not in output
+    assert re.search(r"number of parameters on .*: 8053329920\n", output)
     for step in seen["steps"][2:4]:
         assert (step["runtime_waits"], step["waits"]) == (1, {gpu.GATE: 1})
         assert step["file_calls"] == 0 and strace.calls(tmp_path, step["step"]) == []
@@ -54,7 +48,7 @@ def test_a_step_waits_once_and_makes_no_file_call(tmp_path):
 
 def test_a_stock_step_waits_225_times(tmp_path):
     gpu.need("engine")
-    _, seen = recipe(tmp_path, "--nvtx-ranges", *gpu.STOCK)
+    _, seen = recipe(tmp_path, *gpu.STOCK)
     assert [step["runtime_waits"] for step in seen["steps"][2:4]] == [225, 225]
     assert seen["steps"][3]["file_calls"] == 24 * 32 * 8  # for each layer and microbatch
 

@@ -15,7 +15,7 @@ def calls_in_a_step(folder, *flags, **options):
         folder,
         *FLAGS,
         *flags,
-        plan={1: {"mark": True}},
+        plan={1: {"mark": True, "nvtx": True}},
         prefix=strace.PREFIX,
         values=False,
         **options,

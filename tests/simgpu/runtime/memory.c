@@ -1,6 +1,8 @@
 // Device memory is the host's. Without values nothing touches it, so its size costs nothing.
 #include "simgpu.h"
+#include <limits.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 enum { MAX_BLOCKS = 1 << 16, UPLOADS = 16, UPLOAD_BYTES = 4096, GRANULE = 2 << 20 };
 static const double HOST_COPY_US = 2;
@@ -57,6 +59,29 @@ int cudaPointerGetAttributes(struct cudaPointerAttributes *a, void *p) {
 }
 // Triton asks for the device's address of each argument.
 int cuPointerGetAttribute(void **address, int attribute, void *p) { *address = p; return 0; }
+
+// Another process gets a copy of a block as it was when shared, which is enough to save a checkpoint.
+typedef struct { char name[48]; size_t size, unused; } Shared;
+
+static FILE *copy_of(Shared *shared, const char *mode) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", getenv("SIMGPU_MAIL"), shared->name);
+    return fopen(path, mode);
+}
+int cudaIpcGetMemHandle(Shared *shared, char *p) {
+    static int count;
+    *shared = (Shared){};
+    LOCKED(snprintf(shared->name, sizeof shared->name, "shared-%d-%d", getpid(), count++);
+        for (struct Block *b = blocks; b < blocks + n_blocks; b++) if (b->start == p) shared->size = b->size);
+    FILE *file = copy_of(shared, "w");
+    return file && fwrite(p, shared->size, 1, file) && !fclose(file) ? 0 : cudaErrorInvalidValue;
+}
+int cudaIpcOpenMemHandle(void **p, Shared shared) {
+    FILE *file = copy_of(&shared, "r");
+    int read = file && !allocate(p, shared.size, 0, cudaMemoryTypeDevice) && fread(*p, shared.size, 1, file);
+    return read && !fclose(file) ? 0 : cudaErrorInvalidValue;
+}
+int cudaIpcCloseMemHandle(void *p) { return cudaFree(p); }
 
 // Without values a read gives zeros, except for small uploads with no kernel since. That is how
 // Megatron's flags and sizes travel: upload, collective, read.

@@ -73,6 +73,9 @@ int cudaDeviceSynchronize(void) {
 
 int cudaEventCreate(Event **e) { *e = calloc(1, sizeof **e); return 0; }
 int cudaEventCreateWithFlags(Event **e) { return cudaEventCreate(e); }
+// Shared memory is copied at once, so another process has nothing to wait for.
+int cudaIpcGetEventHandle(void) { return 0; }
+int cudaIpcOpenEventHandle(Event **e) { return cudaEventCreate(e); }
 int cudaEventDestroy(Event *e) { free(e); return 0; }
 int cudaEventRecord(Event *e, void *stream) {
     Stream *s = of(stream);
