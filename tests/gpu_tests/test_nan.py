@@ -9,7 +9,8 @@ from tests.gpu_tests import gpu
 def assert_stopped(job, what):
     _, rank, step, _ = what.split()
     assert set(job.codes) == {17} and job.finite == [True] * len(job.codes)
-    assert f"rank={rank}" in job.tracked[0] and "result=nan" in job.tracked[0]
+    # Not always the first line: an earlier pipeline stage gets the NaN as its gradient.
+    assert any(f"rank={rank}" in line and "result=nan" in line for line in job.tracked)
     assert len(job.losses) == int(step) - 1
 
 
