@@ -52,7 +52,8 @@ def keep_the_gpu_busy(timers):
     timers("busy").stop()
     if os.environ.get("STRAY_CALLS"):
         if torch.ones((), device="cuda"):
-            torch.ones(3).cuda()
+            pass
+        torch.ones(3).cuda()
         torch.cuda.current_stream().synchronize()
         torch.cuda.synchronize()
         (event := torch.Event()).record()
