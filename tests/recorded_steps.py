@@ -3,10 +3,10 @@
 import contextlib
 import json
 
-from megatron.hotpath import phases
-from megatron.hotpath.phases import Phase
-from megatron.hotpath.record_format import PHASES, Start
-from megatron.hotpath.recording.steps.recorder import Recorder
+from megatron.hotpath.formats.phases import PHASES, Phase
+from megatron.hotpath.formats.record import Start
+from megatron.hotpath.job.recording.steps.recorder import Recorder
+from megatron.hotpath.job.step import phases
 
 FILE = "rank-00000.jsonl"
 

@@ -5,7 +5,8 @@ import random
 
 import msgspec
 
-from megatron.hotpath.record_format import PHASES, Counts, Spent, Start, Step, file_name
+from megatron.hotpath.formats.phases import PHASES
+from megatron.hotpath.formats.record import Counts, Spent, Start, Step, file_name
 
 HEALTHY_MS = {"data": 1, "forward": 300, "backward": 600, "optimizer": 30, "logging": 1}
 

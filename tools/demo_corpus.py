@@ -16,10 +16,11 @@ from pydoc_data.topics import topics
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from megatron.hotpath.errors import EXIT_USAGE
-from megatron.hotpath.render.as_json import print_json
-from megatron.hotpath.render.document import Document, printable
-from megatron.hotpath.render.terminal import print_document
+from megatron.hotpath.base.errors import EXIT_USAGE
+from megatron.hotpath.base.text import printable
+from megatron.hotpath.reports.as_json import print_json
+from megatron.hotpath.reports.document import Document
+from megatron.hotpath.reports.terminal import print_document
 
 VOCABULARY = 2048  # a multiple of 128, so Megatron adds no padding
 END_OF_DOCUMENT = "<|endoftext|>"

@@ -6,7 +6,7 @@ python tools/preprocess_data.py --input corpus.jsonl --output-prefix data/corpus
 
 import sys
 
-from megatron.hotpath.preprocess.cli import main
+from megatron.hotpath.commands.preprocess_data import main
 
 if __name__ == "__main__":
     sys.exit(main())

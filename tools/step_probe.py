@@ -69,7 +69,7 @@ def _wait_counted(original: Function) -> Function:
 
 
 def _is_megatron(module: str) -> bool:
-    return module.startswith("megatron.") and not module.startswith("megatron.hotpath.cpu")
+    return module.startswith("megatron.") and not module.startswith("megatron.hotpath.job.cpu")
 
 
 def count_waits() -> None:

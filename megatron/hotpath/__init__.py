@@ -8,13 +8,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from megatron.hotpath.lifecycle import install, uninstall
-    from megatron.hotpath.recording.region import region
+    from megatron.hotpath.job.install import install, uninstall
+    from megatron.hotpath.job.recording.region import region
 
 __version__ = "0.1.0"
 __all__ = ["install", "region", "uninstall"]
 
-_HOMES = {"install": "lifecycle", "uninstall": "lifecycle", "region": "recording.region"}
+_HOMES = {"install": "job.install", "uninstall": "job.install", "region": "job.recording.region"}
 
 
 def __getattr__(name: str) -> Any:

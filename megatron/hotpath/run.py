@@ -7,8 +7,9 @@ import os
 import runpy
 import sys
 
-from megatron.hotpath import console, install
-from megatron.hotpath.errors import UsageError
+from megatron.hotpath import install
+from megatron.hotpath.base import console
+from megatron.hotpath.base.errors import UsageError
 
 
 def main() -> None:
@@ -27,7 +28,7 @@ def main() -> None:
     sys.path[: 0 if sys.flags.safe_path else 1] = [folder]
     install()
 
-    from megatron.hotpath.patches.startup import stop_without_a_device
+    from megatron.hotpath.job.patches.startup import stop_without_a_device
 
     stop_without_a_device()
     runpy.run_path(script, run_name="__main__")

@@ -71,7 +71,7 @@ def record_as_on_a_gpu():
     """The GPU's path through the recorder, on the CPU mode's stand-in events."""
     import torch
 
-    from megatron.hotpath.recording import clock
+    from megatron.hotpath.job.recording import clock
 
     clock.device_clock = lambda: clock.DeviceClock(torch.cuda)
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from megatron.hotpath.phases import Phase
+from megatron.hotpath.formats.phases import Phase
 from tests import jobs
 
 FLAGS = [*jobs.SMALL, "--log-interval", 4, "--tensorboard-dir", "tb", "--eval-iters", 1]

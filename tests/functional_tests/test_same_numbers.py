@@ -14,7 +14,7 @@ TP = ["--tensor-model-parallel-size", 2]
 PP = ["--pipeline-model-parallel-size", 2]
 STOCK = ["--hotpath-disable", "all"]
 COUNT = {2: {"count_waits": True}}
-GATE = "megatron.hotpath.late.read"
+GATE = "megatron.hotpath.job.step.late.read"
 P2P = "megatron.core.pipeline_parallel.p2p_communication._communicate"
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from megatron.hotpath.analysis.runs.reader import load_run
+from megatron.hotpath.analysis.sources.records.reader import load_run
 from megatron.hotpath.commands import main
 from tests import jobs
 

@@ -19,11 +19,11 @@ import msgspec
 import numpy as np
 import pytest
 
+from megatron.hotpath.base.workers import call_in_child
 from megatron.hotpath.commands import main
-from megatron.hotpath.record_format import Counts, Spent, Start, Step
+from megatron.hotpath.formats.record import Counts, Spent, Start, Step
 from megatron.hotpath.storage.loader import Epoch, import_megatron
 from megatron.hotpath.storage.machine import mounts_of
-from megatron.hotpath.workers import call_in_child
 from tests import jobs
 from tests.datasets import mapped, require_disk, write_dataset
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from megatron.hotpath.phases import Phase
+from megatron.hotpath.formats.phases import Phase
 from tests import jobs
 from tests.printed import audit, pair, tables
 

@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from megatron.hotpath.cpu import _GPU_LIBRARIES
+from megatron.hotpath.job.cpu import _GPU_LIBRARIES
 from tests import jobs, simgpu
 from tests.simgpu import cache
 
 STOCK = ["--hotpath-disable", "all"]
-GATE = "megatron.hotpath.late.read"
+GATE = "megatron.hotpath.job.step.late.read"
 P2P = "megatron.core.pipeline_parallel.p2p_communication._communicate"
 LAYERS = ["local", "engine"]  # Megatron's own, and Transformer Engine's
 

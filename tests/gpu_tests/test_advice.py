@@ -2,7 +2,7 @@
 
 import re
 
-from megatron.hotpath import advice
+from megatron.hotpath.formats import advice
 from tests import jobs
 from tests.gpu_tests import gpu
 from tests.printed import audit

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from megatron.hotpath.commands import main
-from megatron.hotpath.phases import Phase
-from megatron.hotpath.recording.clock import device_clock
-from megatron.hotpath.recording.region import region, timers
+from megatron.hotpath.formats.phases import Phase
+from megatron.hotpath.job.recording.clock import device_clock
+from megatron.hotpath.job.recording.region import region, timers
 from tests import jobs
 from tests.gpu_tests import gpu
 from tests.printed import audit, pair, tables

@@ -4,7 +4,7 @@ import pickle
 import pytest
 import torch
 
-from megatron.hotpath import host_order, late
+from megatron.hotpath.job.step import host_order, late
 
 
 def on_device(value):

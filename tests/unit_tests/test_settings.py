@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from megatron.hotpath.errors import UsageError
-from megatron.hotpath.settings import parse
+from megatron.hotpath.base.errors import UsageError
+from megatron.hotpath.base.settings import parse
 
 
 def test_our_flags_leave_the_command_line_and_win_over_variables():

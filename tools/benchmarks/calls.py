@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from megatron import hotpath
-from megatron.hotpath import lifecycle
+from megatron.hotpath.job import install as lifecycle
 
 ROUNDS = 15
 CHECKS = 106  # values checked in a step of the 8B example: 8 losses and 98 buckets

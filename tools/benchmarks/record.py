@@ -13,12 +13,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from megatron.hotpath import phases
-from megatron.hotpath.patches import step_record
-from megatron.hotpath.phases import Phase
-from megatron.hotpath.record_format import Start, file_name
-from megatron.hotpath.recording.clock import DeviceClock, device_clock
-from megatron.hotpath.recording.steps.recorder import Recorder
+from megatron.hotpath.formats.phases import Phase
+from megatron.hotpath.formats.record import Start, file_name
+from megatron.hotpath.job.patches import step_record
+from megatron.hotpath.job.recording.clock import DeviceClock, device_clock
+from megatron.hotpath.job.recording.steps.recorder import Recorder
+from megatron.hotpath.job.step import phases
 
 MICROBATCHES, WAITS, STEPS, ROUNDS, TARGET_US = 8, 4, 200, 7, 100
 

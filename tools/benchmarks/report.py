@@ -17,7 +17,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from megatron.hotpath.record_format import Counts, Spent, Start, Step, file_name
+from megatron.hotpath.formats.record import Counts, Spent, Start, Step, file_name
 
 STRAGGLER, LATE_US = 5, 80_000
 TARGET_SECONDS, TARGET_MB = 10, 1000

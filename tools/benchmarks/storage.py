@@ -17,9 +17,10 @@ from pathlib import Path
 from statistics import median
 from unittest import mock
 
-from megatron.hotpath.errors import EXIT_GATE
-from megatron.hotpath.render import Document, Table, show
-from megatron.hotpath.render.document import Cell
+from megatron.hotpath.base.errors import EXIT_CHECK_FAILED
+from megatron.hotpath.base.workers import call_in_child
+from megatron.hotpath.reports import Document, Table, show
+from megatron.hotpath.reports.document import Cell
 from megatron.hotpath.storage import page_cache
 from megatron.hotpath.storage.benchmark import run_epochs
 from megatron.hotpath.storage.cluster import Cluster
@@ -28,7 +29,6 @@ from megatron.hotpath.storage.generate import generate
 from megatron.hotpath.storage.sizes import parse_size
 from megatron.hotpath.storage.timing import emulate
 from megatron.hotpath.storage.workload import Workload, steps_per_pass
-from megatron.hotpath.workers import call_in_child
 
 # Next to no compute, so that the loader sets the pace.
 FLAT_OUT = Workload(seq_length=8192, micro_batch_size=4, compute_ms=0.001, ranks=1, steps=60)
@@ -42,7 +42,7 @@ ROUNDS = 3
 
 
 def compare_readers(title: str, blend: Blend, steps: int, *, evict: bool = True) -> Table:
-    from megatron.hotpath.patches import random_reads  # brings in torch
+    from megatron.hotpath.job.patches import random_reads  # brings in torch
 
     results: dict[str, list] = {name: [] for name in READERS}
     for _ in range(ROUNDS):  # interleaved, so that a busy spell falls on all
@@ -125,7 +125,7 @@ def main() -> int:
         data={"tables": tables},
     )
     show(document, as_json=args.json)
-    return 0 if all(measured <= limit for _, measured, limit in rows) else EXIT_GATE
+    return 0 if all(measured <= limit for _, measured, limit in rows) else EXIT_CHECK_FAILED
 
 
 if __name__ == "__main__":

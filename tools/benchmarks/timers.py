@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 
 from megatron import hotpath
-from megatron.hotpath.quiet import quietly
+from megatron.hotpath.base.quiet import quietly
 
 TARGET_US = 2.0
 QUEUED_CYCLES = 2_000_000  # about a millisecond

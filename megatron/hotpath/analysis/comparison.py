@@ -6,9 +6,9 @@ from typing import Literal
 
 import numpy as np
 
-from megatron.hotpath.analysis.runs.measures import Series, mean
-from megatron.hotpath.analysis.runs.run import OCCASIONAL
+from megatron.hotpath.analysis.records.measures import Series, mean
 from megatron.hotpath.analysis.steps import Grid, StepTimes
+from megatron.hotpath.formats.phases import OCCASIONAL
 
 Verdict = Literal["slower", "faster", "within noise", "noise unknown"]
 
@@ -27,6 +27,12 @@ class Change:
     noise_ms: float | None  # half the 95% interval of the change
     verdict: Verdict
     rank: int | None  # the rank that changed most in that direction
+
+    def is_over(self, percent: float | None) -> bool:
+        return percent is not None and self.change_ms > self.a_ms * percent / 100
+
+    def fails(self, percent: float | None) -> bool:
+        return self.is_over(percent) and self.verdict != "within noise"
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,7 @@ class StepTimes:
     ranks: Sequence[int]
     steps: Sequence[int]  # ascending
     total_ms: Grid
-    # Where both sides of a comparison have a phase, they use one name for it: data, forward,
-    # backward, grad_sync, optimizer, logging, checkpoint, evaluation, other. More may be added.
-    phase_ms: Mapping[str, Grid]
+    phase_ms: Mapping[str, Grid]  # by the names in formats/phases.py
     warnings: Sequence[str] = field(default_factory=list)
 
     @classmethod

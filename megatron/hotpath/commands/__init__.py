@@ -12,8 +12,8 @@ import sys
 from collections.abc import Sequence
 
 from megatron.hotpath import __version__
-from megatron.hotpath.errors import EXIT_FAILED, HotpathError
-from megatron.hotpath.render.document import printable
+from megatron.hotpath.base.errors import EXIT_FAILED, HotpathError
+from megatron.hotpath.base.text import printable
 
 VERBS = {
     "patches": "list the patches and what each does to the installed Megatron",

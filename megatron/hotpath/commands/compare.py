@@ -2,24 +2,14 @@
 
 import argparse
 import math
-import shlex
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
-from megatron.hotpath.analysis.comparison import Change, compare
-from megatron.hotpath.analysis.runs.reader import load_run, record_files
-from megatron.hotpath.analysis.steps import StepTimes
-from megatron.hotpath.errors import EXIT_GATE, UsageError
-from megatron.hotpath.render import Document, Table, show
-from megatron.hotpath.render.document import Cell
-
-
-@dataclass(frozen=True)
-class Side:
-    path: Path
-    kind: str  # "record" or "trace"
-    times: StepTimes
+from megatron.hotpath.analysis.comparison import compare
+from megatron.hotpath.analysis.sources.records.reader import load_run, record_files
+from megatron.hotpath.base.errors import EXIT_CHECK_FAILED, UsageError
+from megatron.hotpath.reports import show
+from megatron.hotpath.reports.views.compare import Side, describe, sentence
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,52 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    sides = {"a": _load(args.a), "b": _load(args.b)}
-    a, b = sides.values()
-    result = compare(a.times, b.times)
-    step, limit = result.step, args.fail_over
-    over = limit is not None and step.change_ms > step.a_ms * limit / 100
-    failed = over and step.verdict != "within noise"
-    warnings = _warnings(a, b, step)
-    if over and not failed:
-        warnings.append(
-            f"The step is over the limit of {limit:g}%, but within the noise; record more steps."
-        )
-    changes = {**result.phases, "step": step}
-    document = Document(
-        title=f"A: {a.path}\nB: {b.path}",
-        summary=_sentence(step),
-        tables=[
-            Table(
-                "Mean time per step",
-                ["Phase", "A ms", "B ms", "Change", "%", "Noise ±", "Verdict", "Most on rank"],
-                [_row(name, change) for name, change in changes.items()],
-                f"A has {len(a.times.steps):,} steps and B {len(b.times.steps):,}. Noise is the "
-                "95% interval. The step leaves out checkpoints and evaluation.",
-            )
-        ],
-        warnings=warnings,
-        next_command=f"hotpath {'report' if b.kind == 'record' else 'trace'} "
-        + shlex.quote(str(b.path)),
-        data={
-            **{
-                name: {
-                    "path": side.path,
-                    "kind": side.kind,
-                    "steps": len(side.times.steps),
-                    "ranks": len(side.times.ranks),
-                }
-                for name, side in sides.items()
-            },
-            "step": step,
-            "phases": result.phases,
-            "gate": None if limit is None else {"fail_over_percent": limit, "passed": not failed},
-        },
-    )
-    show(document, as_json=args.json)
+    a, b = _load(args.a), _load(args.b)
+    result, limit = compare(a.times, b.times), args.fail_over
+    failed = result.step.fails(limit)
+    show(describe(a, b, result, limit), as_json=args.json)
     if failed:
-        print(f"hotpath compare: over the limit of {limit:g}%. {_sentence(step)}", file=sys.stderr)
-    return EXIT_GATE if failed else 0
+        why = f"over the limit of {limit:g}%. {sentence(result.step)}"
+        print(f"hotpath compare: {why}", file=sys.stderr)
+    return EXIT_CHECK_FAILED if failed else 0
 
 
 def _load(path: Path) -> Side:
@@ -89,7 +41,7 @@ def _load(path: Path) -> Side:
         raise UsageError(f"{path} does not exist")
     if record_files(path):
         return Side(path, "record", load_run(path).step_times())
-    from megatron.hotpath.analysis.traces import load_steps
+    from megatron.hotpath.analysis.sources.traces.job import load_steps
 
     try:
         times = load_steps([path])
@@ -98,34 +50,6 @@ def _load(path: Path) -> Side:
     if not len(times.steps):
         raise UsageError(f"{path} has no steps to compare")
     return Side(path, "trace", times)
-
-
-def _warnings(a: Side, b: Side, step: Change) -> list[str]:
-    warnings = [f"A: {text}" for text in a.times.warnings]
-    warnings += [f"B: {text}" for text in b.times.warnings]
-    if a.kind != b.kind:
-        warnings.append(
-            "One side is a trace and the other a step record: the profiler slows a step, and "
-            "the two draw their phases differently."
-        )
-    if len(a.times.ranks) != len(b.times.ranks):
-        warnings.append(f"Ranks differ: A has {len(a.times.ranks)} and B {len(b.times.ranks)}.")
-    if step.noise_ms is None:
-        warnings.append("A side has a single step, so a change cannot be told from noise.")
-    return warnings
-
-
-def _sentence(step: Change) -> str:
-    figures = f"{step.a_ms:,.2f} ms to {step.b_ms:,.2f} ms"
-    if step.change_percent is not None:
-        figures += f" ({step.change_percent:+.1f}%)"
-    verdict = {"within noise": "which is within the noise", "noise unknown": "with unknown noise"}
-    return f"The step went from {figures}, {verdict.get(step.verdict, f'so B is {step.verdict}')}."
-
-
-def _row(name: str, change: Change) -> list[Cell]:
-    figures = change.a_ms, change.b_ms, change.change_ms, change.change_percent, change.noise_ms
-    return [name, *figures, change.verdict, change.rank]
 
 
 def _percent(text: str) -> float:

@@ -5,12 +5,12 @@ import contextlib
 import importlib
 import json
 import sys
-import textwrap
 import warnings
 from typing import Any
 
-from megatron.hotpath import lifecycle
-from megatron.hotpath.errors import HotpathError
+from megatron.hotpath.base.errors import HotpathError
+from megatron.hotpath.job import install as lifecycle
+from megatron.hotpath.reports.views.patches import describe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,15 +53,5 @@ def survey() -> dict[str, Any]:
 
 def main(args: argparse.Namespace) -> int:
     found = survey()
-    if args.json:
-        print(json.dumps(found, indent=2))
-        return 0
-    print("Megatron Core {version} from {path}\n".format(**found["megatron"]))
-    for patch in found["patches"]:
-        text = patch["reason"] + (f" ({patch['detail']})" if patch["detail"] else "")
-        head = f"{patch['name']:<18}{patch['state']:<12}"
-        print(textwrap.fill(text, 100, initial_indent=head, subsequent_indent=" " * len(head)))
-    for warning in found["warnings"]:
-        print(f"warning: {warning}")
-    print("\nTurn one off with --hotpath-disable NAME. Next: hotpath doctor")
+    print(json.dumps(found, indent=2) if args.json else describe(found))
     return 0

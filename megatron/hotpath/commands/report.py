@@ -1,27 +1,12 @@
 """hotpath report DIR: where a recorded run's time went, and why its steps are slow."""
 
 import argparse
-import re
-import shlex
-from collections.abc import Sequence
 from pathlib import Path
 
-from megatron.hotpath.analysis.findings import Finding, name_numbers
-from megatron.hotpath.analysis.runs.diagnose import diagnose
-from megatron.hotpath.analysis.runs.measures import mean
-from megatron.hotpath.analysis.runs.reader import load_run
-from megatron.hotpath.analysis.runs.run import Run
-from megatron.hotpath.analysis.runs.summary import (
-    PhaseSummary,
-    SlowStep,
-    overall,
-    slow_steps,
-    summarise_phases,
-)
-from megatron.hotpath.render import Document, HeatMap, Table, Timeline, show
-from megatron.hotpath.render.document import Cell
-
-_HICCUPS = 0.05  # of the run's time
+from megatron.hotpath.analysis.sources.records.reader import load_run
+from megatron.hotpath.base.text import parse_steps
+from megatron.hotpath.reports import show
+from megatron.hotpath.reports.views.report import describe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,115 +23,7 @@ def main(args: argparse.Namespace) -> int:
     return 0
 
 
-def describe(run: Run, page: Path | None = None, window: range | None = None) -> Document:
-    findings, warnings = diagnose(run)
-    phases, slow = summarise_phases(run), slow_steps(run)
-    counts = {name: overall(grid) for name, grid in run.counts.items()}
-    summary = (
-        f"{_count(len(run.ranks), 'rank')}, {_count(len(run.steps), 'step')} "
-        f"({_span(run.steps)}); the median step takes {run.step_ms:,.1f} ms."
-    )
-    if run.warm_up:
-        summary += f" Left out as warm-up: {name_numbers('step', run.warm_up)}."
-    return Document(
-        title=f"Step report for {run.directory}",
-        summary=summary,
-        tables=[_phase_table(run, phases, counts)],
-        findings=findings,
-        healthy=_healthy(run, slow, warnings),
-        details=[_slow_step_table(slow)] if slow else [],
-        warnings=warnings,
-        timeline=_timeline(run),
-        heat_map=HeatMap(
-            "Each rank's own time: the step less its waits for other ranks",
-            run.ranks,
-            run.steps,
-            run.own_ms(),
-        ),
-        next_command=_next_command(run, findings, page, window),
-        data={
-            "directory": run.directory,
-            "steps": len(run.steps) + len(run.warm_up),
-            "ranks": len(run.ranks),
-            "first_step": run.steps[0],
-            "last_step": run.steps[-1],
-            "warm_up_steps": run.warm_up,
-            "clock": "device" if run.on_device else "host",
-            "median_step_ms": run.step_ms,
-            "phases": phases,
-            "counts_per_step": counts,
-            "slow_steps": slow,
-        },
-    )
-
-
-def _healthy(run: Run, slow: list[SlowStep], warnings: list[str]) -> str:
-    if warnings:
-        return "No finding in what could be read; see the warnings."
-    lost_ms = sum(step.ms - run.step_ms for step in slow)
-    if slow and (share := lost_ms / (overall(run.total_ms) * len(run.steps))) >= _HICCUPS:
-        return (
-            f"This run looks healthy but for {_count(len(slow), 'slow step')}, which cost "
-            f"{share:.0%} of its time: see below. No cause recurs."
-        )
-    return "This run looks healthy: no rank is late, and nothing stalls the step."
-
-
-def _phase_table(run: Run, phases: dict[str, PhaseSummary], counts: dict[str, float]) -> Table:
-    total = sum(phase.ms for phase in phases.values())
-    columns = ["Phase", "ms", "%", "Waiting", "Slowest rank", "Its own ms", "Host ms"]
-    rows: list[list[Cell]] = []
-    for name, p in phases.items():
-        slowest = (p.slowest_rank, p.slowest_rank_ms) if p.slowest_rank_ms else (None, None)
-        rows.append([name, p.ms, round(100 * p.ms / (total or 1)), p.wait_ms, *slowest, p.host_ms])
-    waiting = sum(phase.wait_ms for phase in phases.values())
-    rows.append(["step", total, 100, waiting, None, None, sum(p.host_ms for p in phases.values())])
-    shown = slice(None if run.on_device else -1)
-    return Table(
-        f"Mean {'GPU ' if run.on_device else ''}time per step",
-        columns[shown],
-        [row[shown] for row in rows],
-        f"Per rank and step: {counts['read_bytes'] / 1024:,.1f} KiB read, "
-        f"{counts['major_faults']:,.1f} major page faults, {counts['gc_pauses']:,.1f} collections, "
-        f"{counts['allocator_retries']:,.1f} allocator retries.",
-    )
-
-
-def _slow_step_table(steps: list[SlowStep]) -> Table:
-    return Table(
-        "Slowest steps, and what grew most in each",
-        ["Step", "ms", "Rank", "Phase", "ms over its median"],
-        [[step.step, step.ms, step.rank, step.phase, step.extra_ms] for step in steps],
-    )
-
-
-def _timeline(run: Run) -> Timeline:
-    series = {name: mean(run.own_ms(name), axis=0) for name in run.phase_ms}
-    series["waiting for other ranks"] = mean(run.total_ms, axis=0) - sum(series.values())
-    shown = {name: ms for name, ms in series.items() if ms.max() > 0.001}
-    return Timeline("Step time, as the mean over ranks", run.steps, shown)
-
-
-def _next_command(
-    run: Run, findings: list[Finding], page: Path | None, window: range | None
-) -> str:
-    directory = shlex.quote(str(run.directory))
-    if findings and page is None:
-        steps = f" --steps {_span(window)}" if window else ""
-        return f"hotpath report {directory}{steps} --html report.html"
-    return f"hotpath compare {directory} NEXT_RUN"
-
-
-def _span(steps: Sequence[int]) -> str:
-    return f"{steps[0]}-{steps[-1]}" if len(steps) > 1 else str(steps[0])
-
-
-def _count(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def _window(text: str) -> range:
-    match = re.fullmatch(r"(\d{1,15})(?:-(\d{1,15}))?", text.strip())
-    if not match or not (steps := range(int(match[1]), int(match[2] or match[1]) + 1)):
+    if not (steps := parse_steps(text)):
         raise argparse.ArgumentTypeError(f"expected first and last step, as in 100-200: {text!r}")
     return steps

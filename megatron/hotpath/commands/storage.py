@@ -4,29 +4,22 @@ import argparse
 import dataclasses
 import json
 import os
-import shlex
 import sys
 import time
 from pathlib import Path
 
-from megatron.hotpath.errors import EXIT_GATE, UsageError
-from megatron.hotpath.render import Document, show
-from megatron.hotpath.render.as_json import to_json
-from megatron.hotpath.render.document import printable
+from megatron.hotpath.base.errors import EXIT_CHECK_FAILED, UsageError
+from megatron.hotpath.base.text import printable
+from megatron.hotpath.reports import Document, show
+from megatron.hotpath.reports.as_json import to_json
+from megatron.hotpath.reports.views.storage import describe, describe_generated
 from megatron.hotpath.storage import arguments
 from megatron.hotpath.storage.benchmark import run_epochs
 from megatron.hotpath.storage.cluster import Cluster, SharedError, name_nodes
 from megatron.hotpath.storage.dataset import Blend, as_prefix, read_blend
 from megatron.hotpath.storage.generate import generate
 from megatron.hotpath.storage.machine import memory_bytes
-from megatron.hotpath.storage.report import (
-    MEMORY_FACTOR,
-    Outcome,
-    against_memory,
-    describe,
-    needed_size,
-)
-from megatron.hotpath.storage.sizes import format_size
+from megatron.hotpath.storage.outcome import MEMORY_FACTOR, Outcome, against_memory, needed_size
 from megatron.hotpath.storage.verdict import Verdict
 from megatron.hotpath.storage.workload import Workload, recorded_compute_ms, steps_per_pass
 
@@ -55,7 +48,7 @@ def _run(cluster: Cluster, args: argparse.Namespace) -> int:
         prefix = cluster.on_first(lambda: as_prefix(args.data_path[0]))
         generate(cluster, prefix, args.generate)
         if compute_ms is None:
-            _print(cluster, args, _describe_generated(prefix, args.generate, memory))
+            _print(cluster, args, describe_generated(prefix, args.generate, memory))
             return 0
 
     blend = _agreed_blend(cluster, args.data_path)
@@ -73,7 +66,7 @@ def _run(cluster: Cluster, args: argparse.Namespace) -> int:
     outcome = Outcome(blend, workload, cluster.nodes, memory, epochs)
     document = describe(outcome, arguments.repeat(args, cluster.size))
     _print(cluster, args, _save(document, args.summary) if cluster.rank == 0 else document)
-    return 0 if outcome.verdict == Verdict.COLD or args.allow_cached else EXIT_GATE
+    return 0 if outcome.verdict == Verdict.COLD or args.allow_cached else EXIT_CHECK_FAILED
 
 
 def _check_size(args: argparse.Namespace, size: int, memory: int) -> None:
@@ -81,7 +74,7 @@ def _check_size(args: argparse.Namespace, size: int, memory: int) -> None:
         raise SharedError(
             f"--strict: {against_memory(size, memory)}, and must be {MEMORY_FACTOR} times. "
             f"Write one with --generate {needed_size(memory)}, or lower the job's memory limit",
-            EXIT_GATE,
+            EXIT_CHECK_FAILED,
         )
 
 
@@ -108,18 +101,6 @@ def _workload(args: argparse.Namespace, blend: Blend, compute_ms: float, ranks: 
         num_workers=args.num_workers,
         mmap=args.mmap,
         random_reads=args.hotpath_enable is not None,
-    )
-
-
-def _describe_generated(prefix: str, size: int, memory: int) -> Document:
-    return Document(
-        title=f"Wrote {format_size(size)} of random tokens to {prefix}.bin and .idx",
-        summary=f"Size: {against_memory(size, memory)}.",
-        next_command=(
-            f"hotpath storage --data-path {shlex.quote(prefix)} --seq-length 8192 "
-            "--micro-batch-size 1 --compute-ms 100 --steps 300"
-        ),
-        data={"prefix": prefix, "dataset_bytes": size, "memory_bytes": memory},
     )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron.hotpath.errors import UsageError
+from megatron.hotpath.base.errors import UsageError
 
 _CALLS = 200
 _SECONDS = 1.0  # for each kind of call, so that a slow filesystem does not slow us

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megatron.hotpath.errors import UsageError
+from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.vendoring import package, switch, upstream
 
 # Name -> the module whose import shows that it works.
@@ -37,7 +37,7 @@ _PATIENCE_SECONDS = 300  # a first import from a busy network filesystem takes m
 
 
 @dataclass(frozen=True)
-class Attempt:
+class Trial:
     details: dict[str, Any] = field(default_factory=dict)
     error: str = ""
     absent: bool = False
@@ -66,7 +66,7 @@ class Megatron:
 class Machine:
     megatron: Megatron
     libraries: Mapping[str, Library]
-    gpus: Attempt
+    gpus: Trial
     patches: Sequence[Mapping[str, Any]]
     environ: Mapping[str, str]
 
@@ -85,7 +85,7 @@ def examine() -> Machine:
     )
 
 
-def _probe(names: list[str]) -> dict[str, Attempt]:
+def _probe(names: list[str]) -> dict[str, Trial]:
     """A name that crashes or hangs the child is blamed, and a new child takes the rest."""
     with tempfile.NamedTemporaryFile("r") as results:
         script, fallback = Path(__file__).with_name("probe.py"), package.SOURCE.parent.parent
@@ -99,9 +99,9 @@ def _probe(names: list[str]) -> dict[str, Attempt]:
             ending = f"the import ended its process: {how}"
         except subprocess.TimeoutExpired:
             ending = f"the import did not end in {_PATIENCE_SECONDS} s"
-        tried = {n: Attempt(**json.loads(line)) for n, line in zip(names, results, strict=False)}
+        tried = {n: Trial(**json.loads(line)) for n, line in zip(names, results, strict=False)}
     if rest := names[len(tried) :]:
-        tried[rest[0]] = Attempt(error=ending)
+        tried[rest[0]] = Trial(error=ending)
         tried |= _probe(rest[1:]) if rest[1:] else {}
     return tried
 
@@ -113,7 +113,7 @@ def _installed_version(name: str) -> str:
         return ""
 
 
-def _library(name: str, attempt: Attempt) -> Library:
+def _library(name: str, attempt: Trial) -> Library:
     if attempt.absent:
         return Library("absent")
     version = attempt.details.get("version") or _installed_version(name)
@@ -121,7 +121,7 @@ def _library(name: str, attempt: Attempt) -> Library:
     return Library(state, version, os.path.dirname(attempt.details.get("path", "")), attempt.error)
 
 
-def _megatron(location: Attempt, patches: Attempt) -> Megatron:
+def _megatron(location: Trial, patches: Trial) -> Megatron:
     if location.error:
         return Megatron(error=location.error)
     core = Path(location.details["path"])

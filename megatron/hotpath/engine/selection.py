@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from megatron.hotpath.base.errors import UsageError
+from megatron.hotpath.base.settings import OPTIONS, Settings
 from megatron.hotpath.engine.patch import Patch
-from megatron.hotpath.errors import UsageError
-from megatron.hotpath.settings import OPTIONS, Settings
 
 
 def disabled(patches: Sequence[Patch], settings: Settings) -> dict[str, str]:

@@ -3,15 +3,16 @@
 import importlib.util
 import time
 
-from megatron.hotpath import console, install
-from megatron.hotpath.errors import UsageError
+from megatron.hotpath import install
+from megatron.hotpath.base import console
+from megatron.hotpath.base.errors import UsageError
 
 
 def main() -> None:
     started = time.time()
     install()
 
-    from megatron.hotpath.patches.startup import stop_without_a_device
+    from megatron.hotpath.job.patches.startup import stop_without_a_device
 
     stop_without_a_device()
     if importlib.util.find_spec("megatron.training") is not None:

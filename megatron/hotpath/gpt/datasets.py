@@ -10,8 +10,8 @@ from megatron.core.datasets import gpt_dataset
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.training import get_args, get_tokenizer, utils
 
-from megatron.hotpath import console
-from megatron.hotpath.errors import UsageError
+from megatron.hotpath.base import console
+from megatron.hotpath.base.errors import UsageError
 
 # Config fields whose flag goes by another name. The others are matched by name.
 _FLAG_OF = {

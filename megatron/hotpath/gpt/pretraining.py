@@ -7,8 +7,8 @@ from typing import Any
 from megatron.core.enums import ModelType
 from megatron.training import argument_utils, arguments, get_args, inprocess_restart, training
 
-from megatron.hotpath import console
-from megatron.hotpath.errors import UsageError
+from megatron.hotpath.base import console
+from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.gpt.datasets import build_datasets
 from megatron.hotpath.gpt.model import build_model
 from megatron.hotpath.gpt.step import forward_step

@@ -4,8 +4,8 @@ import argparse
 import os
 from collections.abc import Sequence
 
-from megatron.hotpath.errors import UsageError
-from megatron.hotpath.quiet import quietly
+from megatron.hotpath.base.errors import UsageError
+from megatron.hotpath.base.quiet import quietly
 
 _SENTENCES = "to keep sentences apart, give each document as a JSON list of strings"
 _TUNING = "the default of one worker per core is rarely beaten"

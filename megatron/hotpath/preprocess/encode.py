@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from megatron.hotpath.errors import UsageError
+from megatron.hotpath.base.errors import UsageError
+from megatron.hotpath.base.quiet import quietly
 from megatron.hotpath.preprocess.lines import Chunk
-from megatron.hotpath.quiet import quietly
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from megatron.hotpath.errors import UsageError
+from megatron.hotpath.base.errors import UsageError
 
 _CHUNK_CHARACTERS = 128 * 1024  # tens of milliseconds of work: far more than sending it costs
 _GZIP = b"\x1f\x8b"

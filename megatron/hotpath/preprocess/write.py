@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron.hotpath.errors import UsageError
+from megatron.hotpath.base.errors import UsageError
+from megatron.hotpath.base.progress import byte_progress
+from megatron.hotpath.base.staging import staged
+from megatron.hotpath.base.workers import map_in_order
 from megatron.hotpath.preprocess.encode import Encoder
 from megatron.hotpath.preprocess.lines import read_chunks, total_bytes
-from megatron.hotpath.progress import byte_progress
-from megatron.hotpath.staging import staged
-from megatron.hotpath.workers import map_in_order
 
 
 @dataclass

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from megatron.hotpath.errors import UsageError
+from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.storage.generate import SMALLEST
 from megatron.hotpath.storage.sizes import parse_size
 

@@ -6,8 +6,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from megatron.hotpath.errors import UsageError
-from megatron.hotpath.staging import removed_afterwards
+from megatron.hotpath.base.errors import UsageError
+from megatron.hotpath.base.staging import removed_afterwards
+from megatron.hotpath.base.workers import call_in_child
 from megatron.hotpath.storage import page_cache
 from megatron.hotpath.storage.cluster import Cluster
 from megatron.hotpath.storage.dataset import Blend
@@ -15,7 +16,6 @@ from megatron.hotpath.storage.evidence import observe
 from megatron.hotpath.storage.loader import Epoch, import_megatron
 from megatron.hotpath.storage.results import EpochResult, judge_nodes, summarise
 from megatron.hotpath.storage.workload import Workload
-from megatron.hotpath.workers import call_in_child
 
 
 def run_epochs(

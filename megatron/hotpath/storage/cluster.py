@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from megatron.hotpath.analysis.findings import name_numbers
-from megatron.hotpath.errors import HotpathError, UsageError
+from megatron.hotpath.base.errors import HotpathError, UsageError
+from megatron.hotpath.base.text import name_numbers
 from megatron.hotpath.storage.machine import kernel_id
 
 _CONNECT = timedelta(minutes=10)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from megatron.hotpath.errors import UsageError
+from megatron.hotpath.base.errors import UsageError
 
 # An .idx is this header (magic, version, token type, sequences, document boundaries), then each
 # sequence's length as int32, each one's place in the .bin as int64, and the boundaries as int64.

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron.hotpath.errors import UsageError
-from megatron.hotpath.progress import byte_progress
-from megatron.hotpath.staging import staged
+from megatron.hotpath.base.errors import UsageError
+from megatron.hotpath.base.progress import byte_progress
+from megatron.hotpath.base.staging import staged
+from megatron.hotpath.base.workers import map_in_order, worker_count
 from megatron.hotpath.storage.cluster import Cluster
 from megatron.hotpath.storage.dataset import HEADER, MAGIC, UINT16, VERSION
 from megatron.hotpath.storage.sizes import format_size
-from megatron.hotpath.workers import map_in_order
 
 SMALLEST = 64 * 1024
 _BLOCK = 16 << 20
@@ -94,7 +94,7 @@ def _write_share(cluster: Cluster, path: Path, size: int) -> None:
     # One run of blocks each, so that clients do not fight over a parallel filesystem's locks.
     blocks = range(0, size, _BLOCK)
     first, last = (len(blocks) * rank // cluster.size for rank in (cluster.rank, cluster.rank + 1))
-    cores = min(len(os.sched_getaffinity(0)), _MOST_WRITERS)
+    cores = worker_count(_MOST_WRITERS)
     writers = max(1, cores // len(cluster.node.ranks))
 
     def write_block(offset: int) -> int:

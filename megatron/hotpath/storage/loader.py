@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron.hotpath import lifecycle
+from megatron.hotpath.base.errors import HotpathError, UsageError
+from megatron.hotpath.base.quiet import quietly
 from megatron.hotpath.engine import Engine, State
-from megatron.hotpath.errors import HotpathError, UsageError
-from megatron.hotpath.quiet import quietly
+from megatron.hotpath.job import install as lifecycle
 from megatron.hotpath.storage.dataset import Blend
 from megatron.hotpath.storage.page_cache import fetched_bytes
 from megatron.hotpath.storage.timing import Timing, emulate
@@ -105,7 +105,7 @@ def _tokenizer() -> Any:
 
 
 def _apply_random_reads() -> None:
-    from megatron.hotpath.patches.random_reads import PATCH
+    from megatron.hotpath.job.patches.random_reads import PATCH
 
     # In a vendored tree, importing Megatron has installed it already.
     if any(s.patch is PATCH and s.state is State.APPLIED for s in lifecycle.statuses()):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron.hotpath.analysis.runs.reader import load_run
-from megatron.hotpath.errors import UsageError
+from megatron.hotpath.analysis.sources.records.reader import load_run
+from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.storage.dataset import Blend
 
 

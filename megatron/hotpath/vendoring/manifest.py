@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from megatron.hotpath.errors import UsageError
+from megatron.hotpath.base.errors import UsageError
 
 NAME = "hotpath-manifest.json"
 FORMAT = 1

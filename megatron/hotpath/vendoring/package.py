@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from megatron.hotpath import __version__
-from megatron.hotpath.errors import HotpathError
+from megatron.hotpath.base.errors import HotpathError
 from megatron.hotpath.vendoring.upstream import copy_package
 
 SOURCE = Path(__file__).parent.parent

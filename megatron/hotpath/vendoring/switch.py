@@ -9,7 +9,7 @@ import codecs
 import re
 from pathlib import Path
 
-from megatron.hotpath.errors import UsageError
+from megatron.hotpath.base.errors import UsageError
 
 TARGET = "megatron/core/__init__.py"
 DIFF = Path(__file__).with_name("enable-hotpath.diff")

@@ -5,8 +5,8 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from megatron.hotpath.errors import UsageError
-from megatron.hotpath.staging import removed_afterwards, replace_all
+from megatron.hotpath.base.errors import UsageError
+from megatron.hotpath.base.staging import removed_afterwards, replace_all
 
 
 @contextlib.contextmanager

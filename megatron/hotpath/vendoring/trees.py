@@ -5,7 +5,7 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from megatron.hotpath.errors import UsageError
+from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.vendoring import manifest, package, switch, upstream
 from megatron.hotpath.vendoring.transaction import commit, stage_in
 
@@ -13,13 +13,13 @@ _SCRIPT = "pretrain_gpt.py"
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TreeChange:
     changed: list[str]  # paths from the root; none if it was already as asked
     versions: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
 
-def write(root: Path) -> Outcome:
+def write(root: Path) -> TreeChange:
     """In a tree that we wrote before, megatron/ is renewed and the user's other files stay."""
     before = manifest.read(root)
     if before and switch.TARGET in before["files"]:
@@ -51,10 +51,10 @@ def write(root: Path) -> Outcome:
         warnings.append(f"this Megatron Core came with no licence file: see {root / licence}")
     if not (root / "megatron/training").is_dir():
         warnings.append("this Megatron Core has no training loop; use --apply on a checkout")
-    return Outcome(changed, versions, warnings)
+    return TreeChange(changed, versions, warnings)
 
 
-def apply(root: Path) -> Outcome:
+def apply(root: Path) -> TreeChange:
     init = switch.turned_on(_read_init(root))
     before = manifest.read(root)
     versions = {"megatron-core": upstream.version(root)}
@@ -76,10 +76,10 @@ def apply(root: Path) -> Outcome:
             names = [manifest.NAME, package.FOLDER]
         _stage_init(stage, root, init)
         # The last name comes last and leaves first, so the switch never lacks the package.
-        return Outcome(_commit_differences(stage, root, [*names, switch.TARGET]), versions)
+        return TreeChange(_commit_differences(stage, root, [*names, switch.TARGET]), versions)
 
 
-def revert(root: Path) -> Outcome:
+def revert(root: Path) -> TreeChange:
     init = switch.turned_off(_read_init(root))
     names = []
     if before := manifest.read(root):
@@ -87,7 +87,7 @@ def revert(root: Path) -> Outcome:
         names += [package.FOLDER, manifest.NAME]
     with stage_in(root) as stage:
         _stage_init(stage, root, init)
-        return Outcome(_commit_differences(stage, root, [*names, switch.TARGET]))
+        return TreeChange(_commit_differences(stage, root, [*names, switch.TARGET]))
 
 
 def _read_init(root: Path) -> bytes:

@@ -6,7 +6,7 @@ import re
 import shutil
 from pathlib import Path
 
-from megatron.hotpath.errors import HotpathError, UsageError
+from megatron.hotpath.base.errors import HotpathError, UsageError
 from megatron.hotpath.vendoring.manifest import files_under
 
 LICENSE = "LICENSE"

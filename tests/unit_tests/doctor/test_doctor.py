@@ -7,11 +7,11 @@ import time
 
 import pytest
 
+from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.commands import doctor, main
 from megatron.hotpath.doctor import filesystems, problems
-from megatron.hotpath.doctor.machine import LIBRARIES, Attempt, Library, Machine, Megatron
-from megatron.hotpath.errors import UsageError
-from megatron.hotpath.render import show
+from megatron.hotpath.doctor.machine import LIBRARIES, Library, Machine, Megatron, Trial
+from megatron.hotpath.reports import show
 from tests import venvs
 
 B200 = {"name": "NVIDIA B200", "capability": [10, 0], "memory_bytes": 178 * 2**30}
@@ -23,7 +23,7 @@ def node(libraries=None, built_for=("sm_90", "sm_100"), devices=8, environ=None,
     return Machine(
         dataclasses.replace(CORE, **megatron),
         dict.fromkeys(LIBRARIES, Library("ok", "2.8.0a0")) | (libraries or {}),
-        Attempt({"cuda": "12.9", "built_for": built_for, "devices": [B200] * devices}),
+        Trial({"cuda": "12.9", "built_for": built_for, "devices": [B200] * devices}),
         [],
         environ or {},
     )

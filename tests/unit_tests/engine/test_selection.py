@@ -1,8 +1,8 @@
 import pytest
 
-from megatron.hotpath import settings
+from megatron.hotpath.base import settings
+from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.engine import Patch, selection
-from megatron.hotpath.errors import UsageError
 
 PATCHES = [
     Patch("vital", "", (), essential=True),

@@ -4,8 +4,9 @@ import sys
 import pytest
 
 from megatron import hotpath
-from megatron.hotpath import lifecycle, settings
+from megatron.hotpath.base import settings
 from megatron.hotpath.engine import State
+from megatron.hotpath.job import install as lifecycle
 
 
 def test_the_core_patches_apply_and_none_is_skipped(megatron_with):

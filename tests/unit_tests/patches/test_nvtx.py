@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from megatron.hotpath import ranges
+from megatron.hotpath.job.step import ranges
 
 POP = None
 

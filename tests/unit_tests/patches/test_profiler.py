@@ -5,8 +5,8 @@ from argparse import Namespace
 import pytest
 import torch
 
-from megatron.hotpath import phases
-from megatron.hotpath.patches import profiler
+from megatron.hotpath.job.patches import profiler
+from megatron.hotpath.job.step import phases
 
 
 @pytest.fixture(autouse=True)

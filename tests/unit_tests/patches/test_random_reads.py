@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 
+from megatron.hotpath.base.workers import call_in_child
 from megatron.hotpath.engine import Engine
-from megatron.hotpath.patches.random_reads import PATCH
+from megatron.hotpath.job.patches.random_reads import PATCH
 from megatron.hotpath.storage.dataset import read_blend
 from megatron.hotpath.storage.loader import Epoch, import_megatron
 from megatron.hotpath.storage.workload import Workload
-from megatron.hotpath.workers import call_in_child
 from tests.datasets import write_dataset
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

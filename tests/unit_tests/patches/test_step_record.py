@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from megatron.hotpath.engine import Engine, Patch
-from megatron.hotpath.patches import step_record
-from megatron.hotpath.recording.steps import slots
+from megatron.hotpath.job.patches import step_record
+from megatron.hotpath.job.recording.steps import slots
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from megatron.hotpath.commands.preprocess_data import main
 from megatron.hotpath.preprocess.arguments import NOT_IMPLEMENTED
-from megatron.hotpath.preprocess.cli import main
 from megatron.hotpath.preprocess.encode import Encoder
 from tools import demo_corpus
 

@@ -7,8 +7,8 @@ import warnings
 import pytest
 import torch
 
-from megatron.hotpath.recording.audit import listing
-from megatron.hotpath.recording.audit.window import watching
+from megatron.hotpath.job.recording.audit import listing
+from megatron.hotpath.job.recording.audit.window import watching
 
 
 def seen(ledger, cause):

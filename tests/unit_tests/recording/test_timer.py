@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from megatron.hotpath import ranges
-from megatron.hotpath.recording import region as regions
-from megatron.hotpath.recording.clock import DeviceClock
-from megatron.hotpath.recording.region import region
-from megatron.hotpath.recording.timers import events, registry, table
-from megatron.hotpath.recording.timers import timer as timer_module
-from megatron.hotpath.recording.timers.timer import Timer, reading_as
+from megatron.hotpath.job.recording import region as regions
+from megatron.hotpath.job.recording.clock import DeviceClock
+from megatron.hotpath.job.recording.region import region
+from megatron.hotpath.job.recording.timers import events, registry, table
+from megatron.hotpath.job.recording.timers import timer as timer_module
+from megatron.hotpath.job.recording.timers.timer import Timer, reading_as
+from megatron.hotpath.job.step import ranges
 
 
 @pytest.fixture(autouse=True)

@@ -3,10 +3,10 @@ import os
 
 import pytest
 
+from megatron.hotpath.base.workers import call_in_child
 from megatron.hotpath.storage import page_cache
 from megatron.hotpath.storage.evidence import observe
 from megatron.hotpath.storage.machine import Mount, mounts_of
-from megatron.hotpath.workers import call_in_child
 from tests.datasets import mapped, require_disk
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

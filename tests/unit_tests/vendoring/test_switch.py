@@ -1,6 +1,6 @@
 import pytest
 
-from megatron.hotpath.errors import UsageError
+from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.vendoring import switch
 from tests import jobs, venvs
 

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from megatron.hotpath.analysis.traces.intervals import Times
-from megatron.hotpath.analysis.traces.model import Collectives, RankSummary
+from megatron.hotpath.analysis.sources.traces.intervals import Times
+from megatron.hotpath.analysis.sources.traces.model import Collectives, RankSummary
 
 _END_SLACK_US = 50.0
 
 
 @dataclass(frozen=True)
-class Lateness:
+class StepLateness:
     """One rank in one step, against the ranks that ran the same collectives."""
 
     step: int
@@ -32,10 +32,10 @@ class Lateness:
 @dataclass
 class Arrivals:
     rank: int
-    steps: list[Lateness] = field(default_factory=list)
+    steps: list[StepLateness] = field(default_factory=list)
 
     @property
-    def judged(self) -> list[Lateness]:
+    def judged(self) -> list[StepLateness]:
         """Ranks start their profilers at different times, which in step one looks like lateness."""
         return self.steps[1:] or self.steps
 
@@ -67,7 +67,7 @@ def _typical_peer(values: Times) -> Times:
     return np.where(values < ordered[middle], ordered[middle], ordered[middle - 1])
 
 
-def _compare(step: int, group: list[Collectives]) -> list[Lateness]:
+def _compare(step: int, group: list[Collectives]) -> list[StepLateness]:
     end = np.array([member.end for member in group])  # a row per rank, a column per collective
     duration = end - np.array([member.start for member in group])
     exposed = np.array([member.exposed_us for member in group])
@@ -80,7 +80,7 @@ def _compare(step: int, group: list[Collectives]) -> list[Lateness]:
     last = (duration == duration.min(axis=0)) & (lead > 0) & together
     late = _typical_peer(exposed) - exposed
     return [
-        Lateness(
+        StepLateness(
             step=step,
             collectives=end.shape[1],
             last_at=int(last[i].sum()),

@@ -4,13 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from megatron.hotpath.advice import EXPANDABLE_SEGMENTS
 from megatron.hotpath.analysis.findings import Cause, Finding, costliest_first
-from megatron.hotpath.analysis.traces import names
+from megatron.hotpath.analysis.sources.traces import names
+from megatron.hotpath.analysis.sources.traces.model import CallSite, RankSummary, Stall
 from megatron.hotpath.analysis.traces.arrivals import Arrivals
-from megatron.hotpath.analysis.traces.model import CallSite, RankSummary, Stall
 from megatron.hotpath.analysis.traces.stragglers import Straggler, find_straggler
-from megatron.hotpath.known_sites import KnownSite
+from megatron.hotpath.base.text import counted
+from megatron.hotpath.formats.advice import EXPANDABLE_SEGMENTS
+from megatron.hotpath.formats.known_sites import KnownSite
 
 # The share of the steps' time from which a cost is a finding.
 SHARES: dict[Cause, float] = {
@@ -128,7 +129,7 @@ def _stalls(summary: RankSummary) -> _Charges:
         if max(sure_us, stall.cost_us / doubt) >= SHARES[cause] * summary.steps_us:
             evidence = (
                 f"{what} took {_ms(stall.total_us)} in "
-                f"{stall.count:,} call{'s' * (stall.count > 1)}, "
+                f"{counted(stall.count, 'call')}, "
                 f"{stall.total_us / summary.steps_us:.1%} of {_period(summary)}; the longest took "
                 f"{_ms(stall.longest_us)}."
             )
@@ -172,7 +173,7 @@ def _tally(sites: Sequence[CallSite]) -> str:
     calls = count_by(lambda site: site.call)
     total = sum(count for _, count in calls)
     phases = ", ".join(f"{count:,} in {phase}" for phase, count in count_by(lambda s: s.phase))
-    return f"{total:,} {'/'.join(call for call, _ in calls)} call{'s' * (total > 1)} ({phases})"
+    return f"{counted(total, '/'.join(call for call, _ in calls) + ' call')} ({phases})"
 
 
 def _origin(sites: Sequence[CallSite]) -> str:
@@ -191,7 +192,7 @@ def _in_library(frame: str) -> bool:
 
 def _period(summary: RankSummary) -> str:
     count = len(summary.steps)
-    return f"{count} step{'s' * (count > 1)}" if summary.has_steps else "the trace"
+    return counted(count, "step") if summary.has_steps else "the trace"
 
 
 def _ms(microseconds: float) -> str:

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from megatron.hotpath.analysis.findings import Cause, Finding, name_numbers
-from megatron.hotpath.analysis.traces.arrivals import Arrivals, Lateness
-from megatron.hotpath.analysis.traces.model import RankSummary
+from megatron.hotpath.analysis.findings import Cause, Finding
+from megatron.hotpath.analysis.sources.traces.model import RankSummary
+from megatron.hotpath.analysis.traces.arrivals import Arrivals, StepLateness
+from megatron.hotpath.base.text import name_numbers
 
 LATE_SHARE = 0.10  # of a step
 STEADILY_LATE_SHARE = 0.05  # in every one of at least three steps
@@ -35,7 +36,7 @@ def find_straggler(
     summaries: Sequence[RankSummary], arrivals: Sequence[Arrivals]
 ) -> Straggler | None:
     by_rank = {summary.rank: summary for summary in summaries}
-    late: dict[int, list[Lateness]] = {}
+    late: dict[int, list[StepLateness]] = {}
     for rank in arrivals:
         steps = rank.judged
         summary = by_rank[rank.rank]
@@ -70,7 +71,7 @@ def find_straggler(
     return Straggler(Finding(cause, ranks, ms_per_step, evidence, _ADVICE[cause]), lost[worst], own)
 
 
-def _is_late(steps: Sequence[Lateness], step_us: float) -> bool:
+def _is_late(steps: Sequence[StepLateness], step_us: float) -> bool:
     late = fmean(step.late_us for step in steps)
     if fmean(step.confirmed_us for step in steps) < late / 2:
         return False

@@ -10,11 +10,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from megatron.hotpath.phases import Phase
-from megatron.hotpath.record_format import COUNTS, Start
-from megatron.hotpath.recording.clock import DeviceClock
-from megatron.hotpath.recording.steps import recorder as recorder_module
-from megatron.hotpath.recording.steps import writer
+from megatron.hotpath.formats.phases import Phase
+from megatron.hotpath.formats.record import COUNTS, Start
+from megatron.hotpath.job.recording.clock import DeviceClock
+from megatron.hotpath.job.recording.steps import recorder as recorder_module
+from megatron.hotpath.job.recording.steps import writer
 from tests.recorded_steps import FILE, lines, ms, recording, step, within
 
 

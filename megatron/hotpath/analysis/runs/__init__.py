@@ -1,1 +1,0 @@
-"""From a run's step record to findings."""

@@ -1,0 +1,1 @@
+"""Step records, read into one grid of ranks by steps."""

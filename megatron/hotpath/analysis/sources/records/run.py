@@ -1,0 +1,58 @@
+"""A run in memory: for each figure, a grid of ranks by steps."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from megatron.hotpath.analysis.steps import Grid, StepTimes
+from megatron.hotpath.formats.phases import OCCASIONAL
+from megatron.hotpath.formats.record import Start
+
+
+@dataclass(frozen=True)
+class Run:
+    directory: Path
+    starts: Sequence[Start]  # each rank's latest, in the order of the rows
+    steps: Sequence[int]
+    warm_up: Sequence[int]  # recorded, but left out of the grids
+    on_device: bool  # phases and waits are the GPU's times, not the host's
+    phase_ms: Mapping[str, Grid]
+    wait_ms: Mapping[str, Grid]  # the part of each phase spent waiting for other ranks
+    host_ms: Mapping[str, Grid]
+    counts: Mapping[str, Grid]
+    warnings: Sequence[str]
+
+    @cached_property
+    def ranks(self) -> list[int]:
+        return [start.rank for start in self.starts]
+
+    @cached_property
+    def roles(self) -> list[tuple[int, bool]]:
+        """Ranks of one role load the same amount: only a tensor group's first has a loader."""
+        return [(start.stage, start.tensor_rank == 0) for start in self.starts]
+
+    @cached_property
+    def total_ms(self) -> Grid:
+        return np.asarray(sum(self.phase_ms.values()))
+
+    @cached_property
+    def ordinary_ms(self) -> Grid:
+        """The step without checkpoints and evaluation."""
+        return np.asarray(sum(ms for name, ms in self.phase_ms.items() if name not in OCCASIONAL))
+
+    @cached_property
+    def step_ms(self) -> float:
+        """The median ordinary step."""
+        return float(np.nanmedian(self.ordinary_ms))
+
+    def own_ms(self, *phases: str) -> Grid:
+        """Time in those phases, or else in the ordinary step, less the waits for other ranks."""
+        names = phases or [name for name in self.phase_ms if name not in OCCASIONAL]
+        return np.asarray(sum(self.phase_ms[name] - self.wait_ms[name] for name in names))
+
+    def step_times(self) -> StepTimes:
+        used = {name: ms for name, ms in self.phase_ms.items() if np.nanmax(ms) > 0}
+        return StepTimes(self.ranks, self.steps, self.total_ms, used, self.warnings)

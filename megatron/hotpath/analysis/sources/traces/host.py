@@ -1,0 +1,106 @@
+"""The host's side of a trace: file calls and waits by call site, and stalls."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from megatron.hotpath.analysis.sources.traces import names
+from megatron.hotpath.analysis.sources.traces.device import Device
+from megatron.hotpath.analysis.sources.traces.intervals import Intervals, Rows, Times
+from megatron.hotpath.analysis.sources.traces.model import CallSite, Stall
+from megatron.hotpath.analysis.sources.traces.names import Kind
+from megatron.hotpath.analysis.sources.traces.stacks import Stack, spell_out, stacks_of
+from megatron.hotpath.analysis.sources.traces.table import Trace
+from megatron.hotpath.analysis.sources.traces.timeline import Timeline
+from megatron.hotpath.formats import known_sites
+
+_REFILL_US = 1000.0  # after a wait, idle time this soon is put down to the emptied queue
+_PROFILER_FILES = ("torch/profiler/profiler.py", "torch/autograd/profiler.py")
+
+
+def file_calls(trace: Trace, timeline: Timeline) -> list[CallSite]:
+    rows = trace.select(Kind.FILE)
+    return _by_site(trace, timeline, rows, rows["end"] - rows["start"], "file_io")
+
+
+def host_waits(trace: Trace, timeline: Timeline, device: Device) -> list[CallSite]:
+    rows = np.concatenate([trace.select(Kind.WAIT), device.blocked_launches()])
+    rows = rows.take(np.argsort(rows["end"], kind="stable"))
+    if len(rows) and _closes_the_trace(trace, rows[-1]):
+        rows = rows[:-1]
+    return _by_site(trace, timeline, rows, _idle_after(rows, device.idle), "host_sync")
+
+
+def stall(trace: Trace, timeline: Timeline, device: Device, kind: Kind) -> Stall:
+    rows = trace.select(kind)
+    # A collection holds the interpreter lock, and an allocation the driver's, on any thread.
+    counted = timeline.in_steps(rows)
+    if kind not in (Kind.GC, Kind.ALLOCATOR):
+        counted &= timeline.in_foreground(rows)
+    spent = Intervals.of(rows.compress(counted))
+    cost = max(0.0, spent.total - device.busy.overlap(spent))
+    longest = float((spent.end - spent.start).max(initial=0))
+    return Stall(len(spent.start), spent.total, longest, cost, device.idle.overlap(spent))
+
+
+def _closes_the_trace(trace: Trace, wait: np.void) -> bool:
+    """The profiler drains the device as it stops. That wait is not the job's."""
+    return "DeviceSynchronize" in trace.names[wait["name"]] and not any(
+        (block["start"] > wait["end"]).any() for block in trace.scan(Kind.DEVICE)
+    )
+
+
+def _idle_after(waits: Rows, idle: Intervals) -> Times:
+    """What each wait cost. The GPU works during a wait; it starves afterwards.
+
+    Without the wait the host would have been ahead by the wait's length, so that is the most
+    that removing it can gain.
+    """
+    end = waits["end"]
+    gap_end = np.append(idle.end, -np.inf)[np.searchsorted(idle.start, end, side="right") - 1]
+    until = np.minimum(np.maximum(gap_end, end + _REFILL_US), np.append(end[1:], np.inf))
+    return np.minimum(idle.within(end, until), end - waits["start"])
+
+
+def _by_site(
+    trace: Trace, timeline: Timeline, rows: Rows, cost: Times, cause: known_sites.Cause
+) -> list[CallSite]:
+    background = ~timeline.in_foreground(rows)
+    alike: dict[tuple[int, Stack, bool], list[int]] = defaultdict(list)
+    for index, key in enumerate(
+        zip(rows["name"].tolist(), stacks_of(trace, rows), background.tolist(), strict=True)
+    ):
+        alike[key].append(index)
+    # Stacks that differ only in their step, or above the autograd node, are one site.
+    sites: dict[tuple[tuple[str, ...], str, bool], list[int]] = defaultdict(list)
+    for (name, stack, apart), indices in alike.items():
+        frames, phase = spell_out(trace, stack)
+        sites[(*frames, trace.names[name]), phase, apart] += indices
+
+    duration, in_steps = rows["end"] - rows["start"], timeline.in_steps(rows)
+    found = []
+    for (frames, phase, apart), indices in sites.items():
+        python = list(filter(None, map(names.frame, frames)))
+        if _is_the_profilers_own(python):
+            continue
+        found.append(
+            CallSite(
+                call=names.file_call(frames[-1]) or frames[-1],
+                stack=frames,
+                phase=phase,
+                background=apart,
+                known=known_sites.explain(python, cause),
+                count=len(indices),
+                total_us=float(duration[indices].sum()),
+                count_in_steps=int(in_steps[indices].sum()),
+                cost_us=0.0 if apart else float(cost[indices] @ in_steps[indices]),
+            )
+        )
+    return sorted(found, key=lambda site: (site.background, -site.total_us))
+
+
+def _is_the_profilers_own(frames: list[known_sites.Frame]) -> bool:
+    return any(
+        file.endswith(_PROFILER_FILES) and function in ("step", "stop", "__exit__")
+        for file, function in frames
+    )

@@ -1,0 +1,47 @@
+"""Summarize several files at once, with progress on stderr."""
+
+import multiprocessing
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from megatron.hotpath.analysis.sources.traces.model import RankSummary
+from megatron.hotpath.analysis.sources.traces.reader import BadTraceError
+from megatron.hotpath.analysis.sources.traces.summary import summarize
+from megatron.hotpath.base.errors import UsageError
+from megatron.hotpath.base.progress import byte_progress
+from megatron.hotpath.base.workers import map_in_order, stop_if_unwanted, worker_count
+
+_MAX_WORKERS = 8  # each holds one trace, and login nodes are shared
+
+
+def summarize_all(files: Mapping[Path, bool]) -> list[RankSummary | str]:
+    """A summary of each file, or why there is none. A bad file that the user named is an error."""
+    paths = list(files)
+    workers = worker_count(min(len(paths), _MAX_WORKERS))
+    bytes_read = multiprocessing.RawArray("q", len(paths))
+
+    def work(index: int) -> RankSummary | str:
+        def on_progress(position: int) -> None:
+            stop_if_unwanted()
+            bytes_read[index] = position
+            if workers == 1:
+                show(sum(bytes_read))
+
+        return _attempt(paths[index], files[paths[index]], on_progress)
+
+    with byte_progress("Reading traces", sum(path.stat().st_size for path in paths)) as show:
+        if workers == 1:
+            return list(map(work, range(len(paths))))
+        return list(map_in_order(work, range(len(paths)), workers, lambda: show(sum(bytes_read))))
+
+
+def _attempt(path: Path, named: bool, on_progress: Callable[[int], None]) -> RankSummary | str:
+    try:
+        return summarize(path, on_progress)
+    except BadTraceError as error:
+        problem = f"{path} {error}"
+    except OSError as error:
+        problem = f"{path} cannot be read: {error.strerror}"
+    if named:
+        raise UsageError(problem)
+    return problem

@@ -1,0 +1,188 @@
+"""Stream the events of a Chrome trace, a block at a time.
+
+A block is cut where one event seems to end and the next to begin, and msgspec decodes it as an
+array. A wrong cut cannot decode, so the guess is safe. A block that fails, through a wrong cut or
+through damage, is taken one event at a time.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from megatron.hotpath.analysis.sources.traces import repair
+from megatron.hotpath.analysis.sources.traces.event import Event, decode_event, decode_events
+from megatron.hotpath.analysis.sources.traces.source import TraceBytes
+from megatron.hotpath.base.errors import UsageError
+
+BLOCK_BYTES = 1 << 20
+MAX_EVENT_BYTES = 16 << 20  # also the most metadata, before or after the events
+MAX_DEPTH = 200
+
+_EVENTS_KEY = re.compile(rb'"traceEvents"\s*+:\s*+\[')
+_JOB_KEY = re.compile(rb'"distributedInfo"\s*+:\s*+(?=\{)')
+_BETWEEN_EVENTS = re.compile(rb'\}[\s,\0]*+\{\s*+"[^"]{1,64}+"\s*+:')
+_EVENT_OR_TRACE = re.compile(rb'"(ph|traceEvents)"\s*+:')
+_RUBBISH = re.compile(rb"[^{\]]*+")
+_FILLER = re.compile(rb"[\s,\0]*+")  # a crash can leave a file's last pages zeroed
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"', re.DOTALL)
+_BRACKET_STEP = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+_UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError)
+
+
+class BadTraceError(UsageError):
+    """The message continues a sentence that begins with the file's name."""
+
+
+class Reader:
+    def __init__(self, source: TraceBytes, block_bytes: int = BLOCK_BYTES) -> None:
+        self.job: dict[str, Any] = {}  # the trace's `distributedInfo`
+        self.mended = 0
+        self.skipped = 0
+        self.closed = False  # the array of events had its `]`
+        self.another_trace_follows = False
+        self._source = source
+        self._block_bytes = block_bytes
+
+    def blocks(self) -> Iterator[list[Event]]:
+        try:
+            buffer = self._read_head()
+            while True:
+                events, buffer = self._take_block(buffer)
+                if not events or self._source.ended:
+                    rest, buffer = self._take_singly(buffer)
+                    events += rest
+                yield events
+                if self.closed or self._source.ended:
+                    break
+                buffer = self._extend(buffer, "holds an event of over {} MB, which is the limit")
+            self._read_tail(buffer)
+        except RecursionError:
+            raise _too_deep() from None
+
+    def _extend(self, buffer: bytes, complaint: str) -> bytes:
+        room = MAX_EVENT_BYTES - len(buffer)
+        if room <= 0:
+            raise BadTraceError(complaint.format(MAX_EVENT_BYTES >> 20))
+        # Doubling keeps the retries on one huge event linear.
+        return buffer + self._source.read(min(max(self._block_bytes, len(buffer)), room))
+
+    def _read_head(self) -> bytes:
+        buffer = b""
+        while not self._source.ended:
+            complaint = 'is not a profiler trace: it has no "traceEvents" in its first {} MB'
+            buffer = self._extend(buffer, complaint)
+            first = buffer.lstrip()[:1]
+            if first == b"[":
+                return buffer.lstrip()[1:]
+            if first not in (b"{", b""):
+                raise BadTraceError("is not a profiler trace: it is neither JSON nor gzipped JSON")
+            if key := _EVENTS_KEY.search(buffer):
+                self._find_job(buffer[: key.start()])
+                return buffer[key.end() :]
+        if self._source.damage:
+            raise BadTraceError(f"is {self._source.damage} before its first event")
+        if not buffer.strip():
+            raise BadTraceError("is empty")
+        raise BadTraceError('is not a profiler trace: it has no "traceEvents" list')
+
+    def _read_tail(self, buffer: bytes) -> None:
+        if self.closed:
+            buffer += self._source.read(MAX_EVENT_BYTES)
+            self.another_trace_follows = bool(_EVENTS_KEY.search(buffer))
+            self._find_job(buffer)
+
+    def _find_job(self, metadata: bytes) -> None:
+        # Decoded alone, so that damage elsewhere in the metadata does not cost the rank.
+        if not self.job and (key := _JOB_KEY.search(metadata)):
+            try:
+                self.job, _ = repair.lenient(metadata[key.end() :].decode("latin-1"))
+            except ValueError:
+                self.job = {}
+
+    def _take_block(self, buffer: bytes) -> tuple[list[Event], bytes]:
+        cut, reach = 0, 2048
+        while not cut and reach < 16 * len(buffer):
+            found = _BETWEEN_EVENTS.finditer(buffer, max(0, len(buffer) - reach))
+            cut = max((match.start() + 1 for match in found), default=0)
+            reach *= 16
+        block = b"".join((b"[", memoryview(buffer)[_skip(_FILLER, buffer, 0) : cut], b"]"))
+        try:
+            events = decode_events(block)
+        except _UNDECODABLE:
+            return [], buffer
+        _check_depth(block, MAX_DEPTH + 1)
+        return events, buffer[cut:]
+
+    def _take_singly(self, buffer: bytes) -> tuple[list[Event], bytes]:
+        events = []
+        guess = 0
+        start = _skip(_FILLER, buffer, 0)
+        while start < len(buffer):
+            end: int | None
+            if buffer[start] != ord("{"):
+                end = self._pass_rubbish(buffer, start)
+            else:
+                if guess <= start:
+                    between = _BETWEEN_EVENTS.search(buffer, start)
+                    guess = between.start() + 1 if between else len(buffer)
+                end = guess
+                try:
+                    events.append(decode_event(memoryview(buffer)[start:end]))
+                    _check_depth(buffer[start:end], MAX_DEPTH)
+                except _UNDECODABLE:
+                    end = repair.find_end(buffer, start, guess, more=not self._source.ended)
+                    if end is not None:
+                        events += self._rescue(buffer[start:end], last=end == len(buffer))
+            if end is None:
+                break
+            start = _skip(_FILLER, buffer, end)
+        return events, buffer[start:]
+
+    def _pass_rubbish(self, buffer: bytes, start: int) -> int | None:
+        """Where the next event may start; None if the array closes, or that takes more bytes."""
+        if buffer[start] != ord("]"):
+            self.skipped += 1
+            end = _skip(_RUBBISH, buffer, start)
+            _check_depth(buffer[start:end], MAX_DEPTH)
+            return end
+        # A bracket out of a broken event must not pass for the end, and lose all that follows.
+        later = _EVENT_OR_TRACE.search(buffer, start)
+        if later and later[1] == b"ph":
+            return max(start + 1, buffer.rfind(b"{", start, later.start()))
+        self.closed = bool(later) or self._source.ended or len(buffer) - start > BLOCK_BYTES
+        return None
+
+    def _rescue(self, piece: bytes, last: bool) -> list[Event]:
+        try:
+            event: Event | None = decode_event(piece)
+        except _UNDECODABLE:
+            event = repair.mend(piece, last=last)
+            self.mended += event is not None
+        if event is None:
+            self.skipped += 1
+            return []
+        _check_depth(piece, MAX_DEPTH)
+        return [event]
+
+
+def _skip(pattern: re.Pattern[bytes], buffer: bytes, start: int) -> int:
+    match = pattern.match(buffer, start)
+    return match.end() if match else start
+
+
+def _check_depth(text: bytes, limit: int) -> None:
+    def depth(text: bytes) -> int:
+        steps = np.frombuffer(text.translate(_BRACKET_STEP, _NOT_BRACKETS), np.int8)
+        return int(steps.cumsum().max(initial=0)) if len(steps) > limit else 0
+
+    # Brackets in names count at first, because taking the strings out is slow.
+    if depth(text) > limit and depth(_STRING.sub(b"", text)) > limit:
+        raise _too_deep()
+
+
+def _too_deep() -> BadTraceError:
+    return BadTraceError(f"is nested over {MAX_DEPTH} levels deep, which is the limit")

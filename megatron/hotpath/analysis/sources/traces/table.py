@@ -1,0 +1,217 @@
+"""A trace in memory: 28 bytes for each event with a duration, and every name once."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from megatron.hotpath.analysis.sources.traces.event import Event
+from megatron.hotpath.analysis.sources.traces.intervals import Rows
+from megatron.hotpath.analysis.sources.traces.names import Kind, classify, tidy
+from megatron.hotpath.analysis.sources.traces.reader import BadTraceError, Reader
+from megatron.hotpath.analysis.sources.traces.source import TraceBytes
+from megatron.hotpath.base.text import counted
+
+# Times are microseconds from the first event: added to a Unix time, a duration loses its decimals.
+# `link` is the correlation id of a launch or a device event, the number of an operator's own
+# call stack, or NO_LINK.
+ROW = np.dtype([("start", "f8"), ("end", "f8"), ("name", "i4"), ("thread", "i4"), ("link", "i4")])
+NO_LINK = -1
+
+_MAX_CACHED_NAMES = 100_000  # names that hold an address need never repeat
+_MAX_DURATION_US = 7 * 86_400e6  # longer is a clock that wrapped
+_BLOCKS_MERGED = 32  # fewer, larger arrays make each later pass cheaper
+_IGNORED = -1
+
+
+@dataclass
+class Trace:
+    blocks: list[Rows]
+    names: list[str]
+    kinds: NDArray[np.int64]  # by name
+    threads: list[tuple[Any, Any]]  # pid, tid
+    call_stacks: list[str]
+    job: dict[str, Any]
+    warnings: list[str]
+
+    def select(self, kind: Kind) -> Rows:
+        """The events with any of these bits, in order of their start."""
+        rows = np.concatenate([np.empty(0, ROW), *self.scan(kind)])
+        return rows.take(np.argsort(rows["start"], kind="stable"))
+
+    def scan(self, kind: Kind) -> Iterator[Rows]:
+        wanted = self.kinds & kind.value != 0
+        if wanted.any():
+            yield from (block.compress(wanted[block["name"]]) for block in self.blocks)
+
+    def are(self, rows: Rows, kind: Kind) -> NDArray[np.bool_]:
+        return self.kinds[rows["name"]] & kind.value != 0
+
+    def has(self, kind: Kind) -> bool:
+        return bool((self.kinds & kind.value).any())
+
+    @cached_property
+    def block_extents(self) -> list[tuple[float, float]]:
+        return [(block["start"].min(), block["end"].max()) for block in self.blocks]
+
+    @property
+    def extent(self) -> tuple[float, float]:
+        starts, ends = zip(*self.block_extents, strict=True)
+        return min(starts), max(ends)
+
+
+def load(path: Path, on_progress: Callable[[int], None] = lambda _: None) -> Trace:
+    builder = _Builder()
+    with path.open("rb") as file:
+        source = TraceBytes(file, on_progress)
+        reader = Reader(source)
+        for events in reader.blocks():
+            builder.add(events)
+            if not builder.saw_an_event and (events or reader.skipped + reader.closed > 1):
+                raise BadTraceError("is not a profiler trace: its list does not hold trace events")
+    blocks = builder.finish()
+    if not blocks:
+        cut = "" if reader.closed else "is cut short and "
+        raise BadTraceError(f"{cut}holds no timed events")
+    cut_short = source.damage or ("" if reader.closed else "cut short")
+    notes = {
+        f"the file is {cut_short}; figures cover the events before that point": cut_short,
+        f"repaired {counted(reader.mended, 'event')} of invalid JSON": reader.mended,
+        f"skipped {counted(reader.skipped, 'event')} that could not be read": reader.skipped,
+        f"skipped {counted(builder.untimed, 'event')} with no usable time": builder.untimed,
+        "a second trace follows in the same file, and was not read": reader.another_trace_follows,
+    }
+    return Trace(
+        blocks,
+        [name for name, _ in builder.names],
+        np.array(builder.kinds, np.int64),
+        list(builder.threads),
+        list(builder.call_stacks),
+        reader.job,
+        [note for note, applies in notes.items() if applies],
+    )
+
+
+class _Memo(dict[Any, int]):
+    """Looked up through `map`, a hit runs no Python."""
+
+    def __init__(self, compute: Callable[[Any], int]) -> None:
+        self._compute = compute
+
+    def __missing__(self, key: Hashable) -> int:
+        self[key] = value = self._compute(key)
+        return value
+
+    def column(self, events: list[Event], *fields: str) -> NDArray[np.int32]:
+        numbers = map(self.__getitem__, map(attrgetter(*fields), events))
+        return np.fromiter(numbers, np.int32, len(events))
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self.names: dict[tuple[str, str], int] = {}
+        self.kinds: list[int] = []
+        self.threads: dict[tuple[str, str], int] = {}
+        self.call_stacks: dict[str, int] = {}
+        self.untimed = 0
+        self.saw_an_event = False
+        self._name_numbers = _Memo(self._number_name)
+        self._thread_numbers = _Memo(self._number_thread)
+        self._origin = 0.0
+        self._blocks: list[Rows] = []
+        self._recent: list[Rows] = []
+        self._at_zero: list[Rows] = []
+        self._open: dict[tuple[Any, Any], list[Event]] = {}
+
+    def add(self, events: list[Event]) -> None:
+        if len(self._name_numbers) > _MAX_CACHED_NAMES:
+            self._name_numbers.clear()
+        types = {event.ph for event in events}
+        self.saw_an_event |= any(types)
+        paired = list(self._pair_up(events)) if types & {"B", "E"} else []
+        events = [event for event in events if event.ph == "X"] + paired
+        names = self._name_numbers.column(events, "cat", "name")
+        start = np.array([event.ts for event in events], np.float64)
+        duration = np.array([event.dur for event in events], np.float64)
+        timed = (np.abs(start) < 1e19) & (duration >= 0) & (duration < _MAX_DURATION_US)
+        wanted = names != _IGNORED
+        self.untimed += int((wanted & ~timed).sum())
+        timed &= wanted
+        at_zero = timed & (start == 0)
+        timed &= ~at_zero
+        if not self._origin and timed.any():
+            self._origin = start[timed][0]
+
+        rows = np.empty(len(events), ROW)
+        rows["start"] = np.where(timed, start - self._origin, 0)
+        rows["end"] = rows["start"] + duration
+        rows["name"] = names
+        rows["thread"] = self._thread_numbers.column(events, "pid", "tid")
+        rows["link"] = self._links(events)
+        if at_zero.any():
+            self._at_zero.append(rows.compress(at_zero))
+        self._recent.append(rows.compress(timed))
+        if len(self._recent) >= _BLOCKS_MERGED:
+            self._merge_recent()
+
+    def finish(self) -> list[Rows]:
+        self._merge_recent()
+        self.untimed += sum(map(len, self._open.values()))
+        at_zero = np.concatenate([np.empty(0, ROW), *self._at_zero])
+        if len(at_zero) and self._blocks:
+            # A time of 0 is real in a trace that starts there, and lost in one that starts later.
+            first = min(block["start"].min() for block in self._blocks)
+            length = max(block["end"].max() for block in self._blocks) - first
+            if first + self._origin - np.median(at_zero["end"]) > max(10 * length, 1e5):
+                self.untimed += len(at_zero)
+                return self._blocks
+        at_zero["start"] -= self._origin
+        at_zero["end"] -= self._origin
+        return [*self._blocks, at_zero] if len(at_zero) else self._blocks
+
+    def _merge_recent(self) -> None:
+        if any(map(len, self._recent)):
+            self._blocks.append(np.concatenate(self._recent))
+        self._recent = []
+
+    def _links(self, events: list[Event]) -> list[int]:
+        stacks = self.call_stacks
+        return [
+            NO_LINK
+            if (args := event.args) is None
+            else args.correlation & 0x7FFFFFFF
+            if args.correlation is not None
+            else stacks.setdefault(args.call_stack, len(stacks))
+            if type(args.call_stack) is str
+            else NO_LINK
+            for event in events
+        ]
+
+    def _pair_up(self, events: list[Event]) -> Iterator[Event]:
+        for event in (event for event in events if event.ph in ("B", "E")):
+            begun = self._open.setdefault((event.pid, event.tid), [])
+            if event.ph == "B":
+                begun.append(event)
+            elif begun and (begin := begun.pop()).ts is not None and event.ts is not None:
+                yield replace(begin, ph="X", dur=event.ts - begin.ts)
+            else:
+                self.untimed += 1
+
+    def _number_name(self, key: tuple[str | None, str | None]) -> int:
+        category, name = key[0] or "", tidy(key[1] or "")
+        if (name, category) not in self.names:
+            if not (kind := classify(category, name)):
+                return _IGNORED
+            self.names[name, category] = len(self.kinds)
+            self.kinds.append(int(kind))
+        return self.names[name, category]
+
+    def _number_thread(self, key: tuple[Any, Any]) -> int:
+        # Old profilers write one thread's id as a number here and as a string there.
+        return self.threads.setdefault((str(key[0]), str(key[1])), len(self.threads))

@@ -1,0 +1,117 @@
+"""The steps of a trace, the threads that they wait for, and their phases."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron.hotpath.analysis.sources.traces.intervals import Intervals, Rows, Times
+from megatron.hotpath.analysis.sources.traces.names import PHASES, Kind
+from megatron.hotpath.analysis.sources.traces.table import Trace
+from megatron.hotpath.formats import phases
+
+NO_STEP = -1
+
+
+@dataclass(frozen=True)
+class Timeline:
+    numbers: list[int]
+    start: Times
+    end: Times
+    marked: bool  # if not, the one step is the whole trace
+    threads: list[int]  # the training thread and autograd's
+
+    def step_at(self, times: Times) -> NDArray[np.intp]:
+        """The index of the step that holds each time, or NO_STEP."""
+        index = np.searchsorted(self.start, times, side="right") - 1
+        return np.where((index >= 0) & (times <= self.end[index]), index, NO_STEP)
+
+    def in_foreground(self, rows: Rows) -> NDArray[np.bool_]:
+        return np.isin(rows["thread"], self.threads)
+
+    def in_steps(self, rows: Rows) -> NDArray[np.bool_]:
+        return self.step_at(rows["start"]) != NO_STEP
+
+
+def find_timeline(trace: Trace) -> Timeline:
+    threads = _foreground_threads(trace)
+    marks = trace.select(Kind.PROFILER_STEP)
+    numbers = [int(trace.names[name].rpartition("#")[2]) for name in marks["name"]]
+    start, end = marks["start"], marks["end"]
+    # A label and a Python frame can both mark one `train_step`; the union makes them one.
+    calls = Intervals.of(trace.select(Kind.TRAIN_STEP))
+    iterations = trace.select(Kind.ITERATION)
+    if len(iterations) > len(marks):
+        start, end = iterations["start"], iterations["end"]
+        numbers = list(range(1, len(start) + 1))
+    elif len(calls.start) > len(marks):
+        # Run each on to the next, so that logging and checkpoints fall inside a step.
+        closing = Intervals.of(trace.select(Kind.LOGGING | Kind.CHECKPOINT)).end
+        last = max([calls.end[-1], *closing[-1:]])
+        start, end = calls.start, np.append(calls.start[1:], last)
+        numbers = list(range(1, len(start) + 1))
+    elif not numbers:
+        first, last = trace.extent
+        return Timeline([0], np.array([first]), np.array([last]), False, threads)
+    # The profiler opens one more step just before it stops.
+    length = end - start
+    if len(numbers) > 1 and length[-1] < 0.05 * length[:-1].min():
+        numbers, start, end = numbers[:-1], start[:-1], end[:-1]
+    return Timeline(numbers, start, end, True, threads)
+
+
+def foreground_time(trace: Trace, timeline: Timeline, kind: Kind) -> Intervals:
+    blocks = (block.compress(timeline.in_foreground(block)) for block in trace.scan(kind))
+    return Intervals.merge([Intervals.of(block) for block in blocks])
+
+
+def phase_times(trace: Trace, timeline: Timeline) -> list[dict[str, float]]:
+    """Host time by phase in each step."""
+    covered = Intervals.merge([])
+    claimed = np.zeros(len(timeline.numbers))
+    columns = {}
+    for phase, kind in PHASES.items():
+        if trace.has(kind):
+            covered = Intervals.merge([covered, foreground_time(trace, timeline, kind)])
+            so_far = covered.within(timeline.start, timeline.end)
+            columns[phase], claimed = so_far - claimed, so_far
+    columns["other"] = timeline.end - timeline.start - claimed
+    in_step_order = sorted(columns, key=phases.PHASES.index)
+    return [
+        {phase: max(0.0, float(columns[phase][i])) for phase in in_step_order}
+        for i in range(len(timeline.numbers))
+    ]
+
+
+def elapsed_times(timeline: Timeline, launched: Sequence[Rows]) -> Times:
+    """Each step from the end of the one before to its own, on the host and the GPU alike.
+
+    A host that never waits runs ahead, and its markers then say nothing of the job's speed.
+    """
+    device_end = [events["end"].max(initial=-np.inf) for events in launched]
+    end = np.maximum.accumulate(np.maximum(timeline.end, device_end))
+    elapsed = end - np.maximum(timeline.start, np.append(-np.inf, end[:-1]))
+    if len(launched[0]):  # the GPU may have begun with work from before the trace
+        span = device_end[0] - launched[0]["start"].min()
+        elapsed[0] = max(timeline.end[0] - timeline.start[0], span)
+    return elapsed
+
+
+def _foreground_threads(trace: Trace) -> list[int]:
+    def events_by_thread(kind: Kind) -> NDArray[np.intp]:
+        counts = np.zeros(len(trace.threads), np.intp)
+        for block in trace.scan(kind):
+            counts += np.bincount(block["thread"], minlength=len(counts))
+        return counts
+
+    main = events_by_thread(Kind.PROFILER_STEP | Kind.ITERATION | Kind.TRAIN_STEP) > 0
+    if not main.any():
+        # Linux gives the main thread the process's id. 0 stands for a thread that is not known.
+        counts = events_by_thread(Kind.HOST)
+        main = np.array([pid == tid != "0" for pid, tid in trace.threads]) & (counts > 0)
+        if not main.any() and counts.any():
+            operators = events_by_thread(Kind.OPERATOR | Kind.RUNTIME)
+            main[(operators if operators.any() else counts).argmax()] = True
+    autograd = (events_by_thread(Kind.AUTOGRAD) > 0) & ~main
+    return [*np.flatnonzero(main).tolist(), *np.flatnonzero(autograd).tolist()]

@@ -1,0 +1,1 @@
+"""What a job and the analysis share. Never imports torch."""

@@ -1,0 +1,203 @@
+"""The places where stock Megatron touches a file or waits for the GPU inside a step.
+
+The in-job audit and `hotpath trace` both explain a stack from this table, so it imports no torch.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from megatron.hotpath.formats.advice import ASYNC_SAVE
+
+Cause = Literal["file_io", "host_sync"]
+Frame = tuple[str, str]  # file, function
+
+
+@dataclass(frozen=True)
+class KnownSite:
+    cause: Cause
+    files: tuple[str, ...]  # path endings; several where Megatron has moved the code
+    functions: tuple[str, ...]
+    purpose: str
+    patch: str | None  # None: no patch removes it
+    otherwise: str = ""  # what to do where there is no patch
+    direct: bool = False  # the function makes the call itself: its callees are other sites
+
+    @property
+    def advice(self) -> str:
+        if self.patch is None:
+            return self.otherwise
+        return (
+            f"The `{self.patch}` patch removes it: start the job with "
+            "`torchrun ... -m megatron.hotpath.run SCRIPT`, and see `hotpath patches`."
+        )
+
+
+_RERUN = ("rerun_state_machine.py",)
+_TRAINING = ("training/training.py",)
+
+SITES = (
+    KnownSite(
+        "file_io",
+        _RERUN,
+        ("_get_validation_call_info",),
+        "Megatron's NaN check looks up its caller's source file, then discards the answer.",
+        "call-info",
+    ),
+    KnownSite(
+        "file_io",
+        ("core/utils.py",),
+        ("_nvtx_range_get_func_path",),
+        "Megatron looks up the caller's source file to name an NVTX range, on every push and pop.",
+        "nvtx-names",
+    ),
+    KnownSite(
+        "file_io",
+        ("training/arguments.py", "training/argument_utils.py"),
+        ("core_transformer_config_from_args",),
+        "The transformer config is rebuilt for every microbatch, which rereads its YAML files.",
+        "config-cache",
+    ),
+    KnownSite(
+        "file_io",
+        ("event_file_writer.py", "record_writer.py"),
+        ("_run", "run", "write", "flush"),
+        "TensorBoard's writer appends the logged scalars to its event file.",
+        None,
+        "Nothing to do while it stays on its own thread; --tensorboard-log-interval thins it.",
+    ),
+    KnownSite(
+        "file_io",
+        ("hotpath/recording/steps/writer.py",),
+        ("_run",),
+        "hotpath writes its step record.",
+        None,
+        "Nothing to do: it has its own thread.",
+    ),
+    KnownSite(
+        "file_io",
+        ("training/checkpointing.py",),
+        ("save_checkpoint",),
+        "Megatron is saving a checkpoint.",
+        None,
+        f"Save less often (--save-interval), or in the background: {ASYNC_SAVE}.",
+    ),
+    KnownSite(
+        "host_sync",
+        ("async_utils.py", "async_ckpt/core.py"),
+        ("sync_all_async_calls", "maybe_finalize_async_calls"),
+        "While an --async-save is pending, the ranks agree in every step whether it has finished.",
+        None,
+        "It ends with the save. Faster storage for --save shortens that.",
+    ),
+    KnownSite(
+        "host_sync",
+        _RERUN,
+        ("should_run_forward_backward",),
+        "Before the optimizer step, the ranks agree that no check has failed.",
+        None,
+        "One read here is needed, and stays: it keeps a NaN from reaching the weights.",
+    ),
+    KnownSite(
+        "host_sync",
+        _RERUN,
+        ("validate_result",),
+        "Megatron's NaN and Inf checks read each loss and gradient norm back from the GPU.",
+        "deferred-checks",
+    ),
+    KnownSite(
+        "host_sync",
+        ("param_and_grad_buffer.py",),
+        ("check_grads",),
+        "Each gradient bucket is checked for NaN and Inf before its reduction may start.",
+        "deferred-checks",
+    ),
+    KnownSite(
+        "host_sync",
+        ("clip_grads.py", "core/utils.py"),
+        ("get_grad_norm_fp32", "clip_grad_by_total_norm_fp32", "local_multi_tensor_l2_norm"),
+        "The gradient norm is read back from the GPU to work out the clipping factor.",
+        "grad-norm",
+    ),
+    KnownSite(
+        "host_sync",
+        ("training/utils.py", "utils/common_utils.py"),
+        ("logical_and_across_model_parallel_group", "reduce_max_stat_across_model_parallel_group"),
+        "A Python number goes to the GPU and back to be agreed across the model-parallel group.",
+        "step-tail",
+    ),
+    KnownSite(
+        "host_sync",
+        _TRAINING,
+        ("train",),
+        "The loss scale is read back from the GPU after every step, for the log.",
+        "step-tail",
+        direct=True,
+    ),
+    KnownSite(
+        "host_sync",
+        _TRAINING,
+        ("training_log",),
+        "The loss is read back from the GPU for the log and for TensorBoard.",
+        "late-logging",
+    ),
+    KnownSite(
+        "host_sync",
+        ("core/timers.py",),
+        ("start", "stop"),
+        "Megatron's timers wait for the GPU at every start and stop.",
+        "timers",
+    ),
+    KnownSite(
+        "host_sync",
+        _TRAINING,
+        ("checkpoint_and_decide_exit",),
+        "With --exit-duration-in-mins, the ranks agree after every step whether time is up.",
+        "time-limit",
+        direct=True,
+    ),
+    KnownSite(
+        "host_sync",
+        ("dist_signal_handler.py",),
+        ("signals_received",),
+        "With --exit-signal-handler, the ranks' signal flags are read after every step.",
+        None,
+        "Where a time limit will do, use --exit-duration-in-mins instead.",
+    ),
+    KnownSite(
+        "host_sync",
+        ("p2p_communication.py",),
+        ("_communicate",),
+        "Megatron waits for the GPU after each batched transfer between pipeline stages.",
+        None,
+        "An interleaved pipeline (--num-layers-per-virtual-pipeline-stage) does not batch them.",
+    ),
+)
+
+# Frames that only pass a call on, and so do not count against `direct`.
+_PLUMBING = ("/torch/", "/hotpath/cpu/", "/hotpath/recording/")
+
+
+def explain(stack: Sequence[Frame], cause: Cause) -> KnownSite | None:
+    """The innermost known site of a stack given outermost first, or None.
+
+    One function can be behind both causes (`validate_result` stats a file and waits for the GPU),
+    so the caller says which it saw. Paths may be absolute, or shortened as the profiler does.
+    """
+    direct, patched = True, False
+    for file, function in reversed(stack):
+        name = function.rpartition(".")[2]  # `co_qualname` is as good as `co_name`
+        for site in SITES:
+            if (
+                site.cause == cause
+                and name in site.functions
+                and (direct or not site.direct)
+                and not (patched and site.patch)
+                and any(f"/{file}".endswith(f"/{ending}") for ending in site.files)
+            ):
+                return site
+        if file.endswith(".py") and not any(part in f"/{file}" for part in _PLUMBING):
+            direct = False
+        # What a patch still does is not something that the patch would remove.
+        patched |= "/hotpath/patches/" in f"/{file}"
+    return None

@@ -1,0 +1,100 @@
+"""Start without Transformer Engine or Apex.
+
+Megatron's defaults assume both. Where one is missing we change only the defaults that cannot work
+without it, and say so once. A flag that asks for the missing library outright stops the run.
+"""
+
+import functools
+import importlib
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from megatron.hotpath.base import console, settings
+from megatron.hotpath.base.errors import UsageError
+from megatron.hotpath.engine import Patch, Swap
+from megatron.hotpath.job.patches import attention_memory
+
+# Flag -> (its place in args, the value that asks for nothing).
+_NEED_TRANSFORMER_ENGINE = {
+    "--fp8-format": ("fp8", None),
+    "--fp4-format": ("fp4", None),
+    "--context-parallel-size": ("context_parallel_size", 1),
+    "--tp-comm-overlap": ("tp_comm_overlap", False),
+    "--te-rng-tracker": ("te_rng_tracker", False),
+    "--use-precision-aware-optimizer": ("use_precision_aware_optimizer", False),
+}
+
+
+def flags_in_use(args: Any, table: dict[str, tuple[str, Any]]) -> list[str]:
+    return [flag for flag, (name, idle) in table.items() if getattr(args, name, idle) != idle]
+
+
+def silence_fallback_warnings() -> None:
+    """Megatron warns of the same thing from many modules on every rank; our one line covers it."""
+    for text in (
+        "Transformer Engine and Apex are not installed",
+        "Apex is not installed",
+        r"Only transformer-engine.* your version is 0\.0",
+    ):
+        warnings.filterwarnings("ignore", message=text)
+
+
+def _have(name: str) -> bool:
+    try:
+        importlib.import_module(name)
+    except ModuleNotFoundError:  # any other error is a broken install, which should be seen
+        return False
+    return True
+
+
+def _refuse(flag: str, library: str) -> None:
+    cpu = settings.current.device == "cpu"
+    lack = "cannot run with --hotpath-device cpu" if cpu else "is not installed"
+    console.stop(UsageError(f"{flag} needs {library}, which {lack}"))
+
+
+def choose_layers(args: Any) -> None:
+    wanted: dict[str, Any] = {}
+    have_engine = _have("transformer_engine.pytorch")
+    if not have_engine:
+        if "--transformer-impl" in settings.current.given and args.transformer_impl != "local":
+            _refuse(f"--transformer-impl {args.transformer_impl}", "Transformer Engine")
+        for flag in flags_in_use(args, _NEED_TRANSFORMER_ENGINE):
+            _refuse(flag, "Transformer Engine")
+        wanted |= {"transformer_impl": "local", "apply_rope_fusion": False}
+        if not _have("apex.normalization") or args.normalization != "LayerNorm":  # torch's norms
+            if args.sequence_parallel and args.tensor_model_parallel_size > 1:
+                _refuse("--sequence-parallel", "Transformer Engine")
+            wanted["no_persist_layer_norm"] = True
+        if not _have("scaled_masked_softmax_cuda"):
+            wanted["masked_softmax_fusion"] = False
+    if not _have("fused_weight_gradient_mlp_cuda"):
+        wanted["gradient_accumulation_fusion"] = False
+
+    changed = {name: value for name, value in wanted.items() if getattr(args, name, value) != value}
+    vars(args).update(changed)
+    if changed:
+        what = "Apex" if have_engine else "Transformer Engine, so Megatron's local layers are used"
+        console.say(f"no {what}: " + ", ".join(f"{k}={v}" for k, v in changed.items()))
+
+
+def _before_validation(original: Callable[..., Any], module: ModuleType) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def validate_args(args: Any, *rest: Any, **kwargs: Any) -> Any:
+        choose_layers(args)
+        result = original(args, *rest, **kwargs)
+        if settings.current.device == "cuda":
+            attention_memory.warn_if_large(args)
+        return result
+
+    return validate_args
+
+
+PATCH = Patch(
+    name="local-layers",
+    reason="Megatron's defaults fail where Transformer Engine or Apex is not installed.",
+    swaps=(Swap("megatron.training.arguments:validate_args", _before_validation),),
+    essential=True,
+)

@@ -1,0 +1,195 @@
+"""Records each step's phases, and the time in them spent waiting for other ranks.
+
+Upstream's timers stall the GPU, and cannot tell a slow rank from those that wait for it. Every
+collective ends in a method of torch's ProcessGroup or Work, so timing those finds the waits
+whoever asked for them. The wrappers pass everything through and add no collective.
+"""
+
+import contextlib
+import functools
+import importlib
+import shlex
+import socket
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from threading import get_ident
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from megatron.hotpath.base import console, settings
+from megatron.hotpath.engine import Patch, Swap
+from megatron.hotpath.job.patches.step_phases import listening
+from megatron.hotpath.job.step import phases
+
+if TYPE_CHECKING:
+    from megatron.hotpath.job.recording.steps.recorder import Recorder
+
+type Function = Callable[..., Any]
+
+# Those that can block, or on NCCL run on the caller's stream. Their names vary with torch's age.
+_COLLECTIVES = (
+    "allreduce",
+    "allreduce_coalesced",
+    "allgather",
+    "_allgather_base",
+    "all_gather_single",
+    "allgather_into_tensor_coalesced",
+    "all_gather_single_coalesced",
+    "_reduce_scatter_base",
+    "reduce_scatter_single",
+    "reduce_scatter_tensor_coalesced",
+    "reduce_scatter_single_coalesced",
+    "_end_coalescing",
+    "barrier",
+)
+
+_recorder: "Recorder | None" = None
+
+
+@contextlib.contextmanager
+def recording(args: Any) -> Iterator["Recorder | None"]:
+    global _recorder
+    directory = settings.current.record_dir(args)
+    if directory is None:
+        yield None
+        return
+    _recorder = recorder = _make_recorder(directory.absolute(), args.iteration + 1)
+    try:
+        yield recorder
+    finally:
+        _recorder = None
+        recorder.close()
+        if recorder.steps:
+            console.say(f"To see where the time went: hotpath report {shlex.quote(str(directory))}")
+
+
+def _make_recorder(directory: Path, first_step: int) -> "Recorder":
+    import torch
+
+    from megatron.hotpath.formats.record import Start
+    from megatron.hotpath.job.recording.clock import device_clock
+    from megatron.hotpath.job.recording.steps.recorder import Recorder
+
+    start = Start(
+        time=time.time(),
+        first_step=first_step,
+        rank=torch.distributed.get_rank(),
+        world_size=torch.distributed.get_world_size(),
+        hostname=socket.gethostname(),
+    )
+    state = importlib.import_module("megatron.core.parallel_state")
+    if state.model_parallel_is_initialized():
+        start.stage = state.get_pipeline_model_parallel_rank()
+        start.stages = state.get_pipeline_model_parallel_world_size()
+        start.tensor_rank = state.get_tensor_model_parallel_rank()
+        start.tensor_group = state.get_tensor_model_parallel_src_rank()
+    if (clock := device_clock()) is None:
+        return Recorder(directory, start)
+    device = torch.cuda.current_device()
+
+    def retries() -> int:
+        try:
+            return int(torch.cuda.memory_stats_as_nested_dict(device)["num_alloc_retries"])
+        except (RuntimeError, KeyError):  # another allocator than torch's caching one
+            return 0
+
+    return Recorder(directory, start, clock, retries)
+
+
+def _as_wait(original: Function, *, rare: bool) -> Function:
+    def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
+        recorder = _recorder
+        if (
+            recorder is None
+            or not (recorder.rare_waits if rare else recorder.frequent_waits)[recorder.slot]
+            or get_ident() != recorder.thread
+        ):
+            return original(self, *args, **kwargs)
+        recorder.enter_wait()
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            recorder.exit_wait()
+
+    return wait
+
+
+def _wait_in(qualname: str, *, rare: bool = False, optional: bool = False) -> Swap:
+    def replace(original: Function, module: ModuleType) -> Any:
+        wait: Any = _as_wait(original, rare=rare)
+        # pybind11 knows a call from a method's own override by this name; under any other, a
+        # ProcessGroup written in Python would recurse.
+        wait.__code__ = wait.__code__.replace(co_name=qualname.rpartition(".")[2])
+        return functools.wraps(original)(wait)
+
+    return Swap(f"torch.distributed:{qualname}", replace, optional=optional)
+
+
+class _GatherHandle:
+    """A parameter gather is awaited inside forward, where a GPU's other waits are not timed."""
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._handle, name)
+
+    def _wait(self) -> Any:
+        return self._handle.wait()
+
+    wait = _as_wait(_wait, rare=True)
+
+
+def _start_param_sync(original: Function, module: ModuleType) -> Function:
+    @functools.wraps(original)
+    def start_param_sync(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        if _recorder is not None and getattr(self, "param_gather_handle", None) is not None:
+            self.param_gather_handle = _GatherHandle(self.param_gather_handle)
+        return result
+
+    return start_param_sync
+
+
+def _finalize_save(original: Function, module: ModuleType) -> Function:
+    """The stall that ends an asynchronous save is the checkpoint's too."""
+
+    @functools.wraps(original)
+    def maybe_finalize_async_save(*args: Any, **kwargs: Any) -> Any:
+        recorder = _recorder
+        if recorder is None or not module.get_args().async_save:
+            return original(*args, **kwargs)
+        recorder.enter(phases.Phase.CHECKPOINT)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            recorder.exit(phases.Phase.CHECKPOINT)
+
+    return maybe_finalize_async_save
+
+
+PATCH = Patch(
+    name="step-record",
+    reason="Records each rank's phases and waits in every step, for `hotpath report`.",
+    swaps=(
+        listening(recording),
+        _wait_in("Work.wait"),
+        _wait_in("ProcessGroup.broadcast", rare=True),  # how a batch reaches its tensor group
+        *(_wait_in(f"ProcessGroup.{name}", optional=True) for name in _COLLECTIVES),
+        Swap(
+            "megatron.core.distributed.param_and_grad_buffer:"
+            "_ParamAndGradBucketGroup.start_param_sync",
+            _start_param_sync,
+            optional=True,
+        ),
+        Swap(
+            "megatron.training.async_utils:maybe_finalize_async_save",
+            _finalize_save,
+            needs=("get_args",),
+            optional=True,
+        ),
+    ),
+    requires=("phases",),
+    asked_by=("--hotpath-dir",),
+)

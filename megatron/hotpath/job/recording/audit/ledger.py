@@ -1,0 +1,113 @@
+"""What one rank has seen, by call site."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import perf_counter
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+from megatron.hotpath.formats.known_sites import Cause
+from megatron.hotpath.formats.phases import Phase
+from megatron.hotpath.job.step import phases
+
+MAX_PATHS = 3  # kept per site: a loader may open a new file each time
+
+_HERE = str(Path(__file__).parent)
+# Frames that stand between a caller and its callee, and tell the reader nothing.
+_WRAPPERS = (
+    _HERE,
+    "/hotpath/cpu/",
+    "/hotpath/phases.py",
+    "/hotpath/patches/step_phases.py",
+    "/hotpath/recording/region.py",
+    "/torch/nn/modules/module.py",
+    "/torch/overrides.py",
+    "/torch/utils/_contextlib.py",
+    "/contextlib.py",
+    "warnings.py",
+)
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+class Site(NamedTuple):
+    cause: Cause
+    call: str
+    phase: str
+    thread: str  # "" for the training thread
+    background: bool
+    stack: tuple[Frame, ...]  # outermost first
+
+
+@dataclass
+class Tally:
+    count: int = 0
+    seconds: float = 0.0
+    paths: list[str] = field(default_factory=list)  # one more than is shown, if there are more
+
+
+def _stack(frame: FrameType | None) -> tuple[Frame, ...]:
+    frames: list[Frame] = []
+    while frame is not None:
+        file, function = frame.f_code.co_filename, frame.f_code.co_qualname
+        if file.startswith("<frozen importlib"):  # an import is one site, however deep it goes
+            frames = [Frame("<import>", 0, "import")]
+        elif not any(part in file for part in _WRAPPERS):
+            # A schedule runs its first and last microbatches from lines of their own.
+            schedule = frames and function.startswith("forward_backward_")
+            frames.append(Frame(file, 0 if schedule else frame.f_lineno, function))
+            if function == "train" and file.endswith("/training.py"):
+                break
+        frame = frame.f_back
+    return tuple(reversed(frames))
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.sites: dict[Site, Tally] = {}
+        self._training_thread = threading.get_ident()
+        self._waiting: set[int] = set()
+
+    def note(self, cause: Cause, call: str, path: str = "") -> Tally:
+        """Count a call that this thread is making. The caller adds its time."""
+        nesting = [Phase.ITERATION, *phases.stack]
+        phase = (Phase.EVALUATION if Phase.EVALUATION in nesting else nesting[-1]).key
+        if threading.get_ident() == self._training_thread:
+            place = phase, "", False
+        elif torch._C._current_graph_task_id() >= 0:  # the training thread is waiting for it
+            place = phase, "autograd", False
+        else:
+            place = "", threading.current_thread().name, True
+        tally = self.sites.setdefault(Site(cause, call, *place, _stack(sys._getframe())), Tally())
+        tally.count += 1
+        if path and path not in tally.paths and len(tally.paths) <= MAX_PATHS:
+            tally.paths.append(path)
+        return tally
+
+    def is_waiting(self) -> bool:
+        return threading.get_ident() in self._waiting
+
+    @contextlib.contextmanager
+    def wait(self, call: str) -> Iterator[None]:
+        """Count and time a host wait. One that it makes in turn is the same wait."""
+        if self.is_waiting():
+            yield
+            return
+        tally = self.note("host_sync", call)
+        self._waiting.add(threading.get_ident())
+        began = perf_counter()
+        try:
+            yield
+        finally:
+            tally.seconds += perf_counter() - began
+            self._waiting.remove(threading.get_ident())

@@ -1,0 +1,68 @@
+"""Switches the audit on for its steps, and prints it after the last."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from megatron.hotpath.base import console, settings
+from megatron.hotpath.formats.phases import Phase
+from megatron.hotpath.job import install as lifecycle
+from megatron.hotpath.job.recording.audit import calls, listing, waits
+from megatron.hotpath.job.recording.audit.ledger import Ledger
+from megatron.hotpath.job.step import phases
+
+
+@contextlib.contextmanager
+def watching(gpu: bool) -> Iterator[Ledger]:
+    ledger = Ledger()
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(waits.explicit(ledger))
+        if not gpu:
+            from megatron.hotpath.job.recording.audit.would_wait import on_a_cpu
+
+            undo.enter_context(on_a_cpu(ledger))
+        watched = undo.enter_context(calls.watching(ledger))
+        if gpu:
+            undo.enter_context(waits.on_a_gpu(ledger, watched))
+        yield ledger
+
+
+class AuditWindow(phases.Listener):
+    def __init__(self, steps: range) -> None:
+        self._steps = steps
+        self._gpu = settings.current.device == "cuda"
+        self._undo = contextlib.ExitStack()
+        self._ledger: Ledger | None = None
+        self._first = 0
+        self._handling = sys.exception()  # training may run inside a script's `except`
+
+    def enter(self, phase: Phase) -> None:
+        if phase is Phase.ITERATION and self._ledger is None and phases.step in self._steps:
+            self._first = phases.step
+            self._ledger = self._undo.enter_context(watching(self._gpu))
+
+    def exit(self, phase: Phase) -> None:
+        if phase is Phase.ITERATION and phases.step >= self._steps[-1]:
+            self.close()
+
+    def close(self) -> None:
+        if self in phases.listeners:
+            phases.listeners.remove(self)
+        ledger, self._ledger = self._ledger, None
+        if ledger is None:
+            return
+        self._undo.close()
+        own = dict(ledger.sites)  # a copy, since another thread may be inside its last callback
+        if sys.exception() is self._handling:
+            everyone: list[Any] = [None] * dist.get_world_size()
+            dist.all_gather_object(everyone, own)
+            ranks = dict(enumerate(everyone))
+        else:  # the job is ending, perhaps on this rank alone: a collective could hang
+            ranks = {dist.get_rank(): own}
+        if dist.get_rank() == 0:
+            states = {status.patch.name: str(status.state) for status in lifecycle.statuses()}
+            steps = range(self._first, phases.step + 1)
+            console.say("\n".join(listing.lines(ranks, steps, states, self._gpu)))

@@ -1,0 +1,88 @@
+"""A step as the GPU saw it: one event on the training stream at each change of slot.
+
+The time between two events covers the kernels, the waits for other streams, and the idling while
+the host was late. A host delay that queued work hid does not show, and it cost nothing.
+"""
+
+import time
+from collections import deque
+from itertools import accumulate, pairwise
+
+from megatron.hotpath.job.recording.clock import DeviceClock, Event
+from megatron.hotpath.job.recording.steps import slots
+from megatron.hotpath.job.recording.steps.writer import FinishedStep
+
+# The slot that begins, its event, the host's time less GC pauses, and those pauses so far.
+Mark = tuple[int, Event, float, float]
+
+MAX_MARKS = 16_384  # in one step; past that the step keeps its host times only
+MAX_UNREAD_STEPS = 16
+_DRAIN_SECONDS = 2.0  # a job that is dying of a hung collective must still be able to exit
+
+
+class DeviceTimeline:
+    def __init__(self, clock: DeviceClock) -> None:
+        self._clock = clock
+        self._stream = clock.current_stream()
+        self._marks: list[Mark] = []
+        self._whole = True
+        self._unread: deque[tuple[FinishedStep, list[Mark]]] = deque()
+
+    def begin_step(self) -> None:
+        self._stream = self._clock.current_stream()
+        self._marks, self._whole = [], True
+
+    def mark(self, slot: int, host_s: float, gc_s: float) -> None:
+        event = self._clock.mark(self._stream) if len(self._marks) < MAX_MARKS else None
+        if event is None:
+            self._whole = False
+        else:
+            self._marks.append((slot, event, host_s, gc_s))
+
+    def end_step(self, step: FinishedStep) -> None:
+        self.collect()
+        if self._whole:
+            step.awaits_device = True
+            self._unread.append((step, self._marks))
+        else:
+            self._clock.release(mark[1] for mark in self._marks)
+        if len(self._unread) > MAX_UNREAD_STEPS:
+            self._settle_oldest(read=False)
+
+    def collect(self) -> None:
+        """Read the earlier steps that the GPU has finished."""
+        while self._unread and self._clock.passed(self._unread[0][1][-1][1]):
+            self._settle_oldest(read=True)
+
+    def drain(self) -> None:
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        self.collect()
+        while self._unread and time.monotonic() < deadline:
+            time.sleep(0.005)
+            self.collect()
+
+    def _settle_oldest(self, *, read: bool) -> None:
+        step, marks = self._unread.popleft()
+        if read:
+            step.device_s = self._by_slot(marks)
+        step.awaits_device = False
+        self._clock.release(mark[1] for mark in marks)
+
+    def _by_slot(self, marks: list[Mark]) -> list[float]:
+        elapsed_ms = self._clock.elapsed_ms
+        spans = [elapsed_ms(start[1], end[1]) / 1000 for start, end in pairwise(marks)]
+        # How far the GPU was behind the host at each mark. At its least, the queue was empty.
+        lags = [
+            device_s - (host_s + gc_s)
+            for device_s, (_, _, host_s, gc_s) in zip(
+                accumulate(spans, initial=0.0), marks, strict=True
+            )
+        ]
+        empty = min(lags)
+        spent = [0.0] * slots.COUNT
+        for (start, end), span, lag in zip(pairwise(marks), spans, lags, strict=False):
+            # Work already queued hides a collection for as long as it lasts.
+            exposed = min(span, max(0.0, end[3] - start[3] - (lag - empty)))
+            spent[slots.GC] += exposed
+            spent[start[0]] += span - exposed
+        return spent

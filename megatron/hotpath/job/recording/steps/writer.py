@@ -1,0 +1,156 @@
+"""The thread that does all of the step record's file calls."""
+
+import os
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from megatron.hotpath.base import console
+from megatron.hotpath.formats.record import Counts, Start, Step, file_name
+from megatron.hotpath.job.recording.steps import slots
+from megatron.hotpath.job.recording.steps.counters import ThreadCounters
+
+MAX_QUEUED_STEPS = 1024  # a hung file system costs steps of the record, not memory
+_CLOSE_SECONDS = 10.0
+
+
+@dataclass(slots=True)
+class FinishedStep:
+    number: int
+    time: float
+    host_s: list[float]  # seconds by slot
+    microbatches: int
+    gc_pauses: int
+    awaits_device: bool = False  # the training thread clears it, after setting device_s
+    device_s: list[float] | None = None
+    counted: dict[str, int] = field(default_factory=dict)
+
+
+class Writer:
+    def __init__(
+        self, directory: Path, start: Start, allocator_retries: Callable[[], int] | None
+    ) -> None:
+        self._file = _RecordFile(directory / file_name(start.rank), start)
+        self._allocator_retries = allocator_retries or (lambda: 0)
+        self._queue: queue.SimpleQueue[FinishedStep | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(
+            target=self._run, args=[threading.get_native_id()], name="hotpath-record", daemon=True
+        )
+        self._thread.start()
+
+    def put(self, step: FinishedStep) -> None:
+        if self._queue.qsize() < MAX_QUEUED_STEPS:
+            self._queue.put(step)
+        else:
+            self._file.warn("the file system is not keeping up")
+
+    def close(self) -> None:
+        self._queue.put(None)
+        self._thread.join(_CLOSE_SECONDS)
+        if self._thread.is_alive():
+            self._file.warn("the file system does not answer")
+
+    def _run(self, training_thread: int) -> None:
+        counters = ThreadCounters(training_thread)
+        try:
+            self._write_steps(counters)
+        except Exception as error:  # whatever it is, training goes on
+            self._file.warn(repr(error))
+        finally:
+            counters.close()
+            self._file.close()
+
+    def _write_steps(self, counters: ThreadCounters) -> None:
+        self._file.append(b"")
+        retries = self._allocator_retries()
+        unwritten: deque[FinishedStep] = deque()
+        closing, first = False, True
+        while not closing:
+            batch = [self._queue.get()]
+            while not self._queue.empty():
+                batch.append(self._queue.get())
+            steps = [step for step in batch if step is not None]
+            closing = len(steps) < len(batch)
+
+            grown = counters.since_last_call()
+            before, retries = retries, self._allocator_retries()
+            grown["allocator_retries"] = max(0, retries - before)
+            for index, step in enumerate(steps):  # after a stall, there is no telling them apart
+                step.counted = {name: (n + index) // len(steps) for name, n in grown.items()}
+            if first:
+                counters.follow_autograd()
+                first = False
+
+            unwritten += steps
+            lines = []
+            while unwritten and (closing or not unwritten[0].awaits_device):
+                lines.append(_line(unwritten.popleft()))
+            self._file.append(b"".join(lines))
+
+
+def _line(step: FinishedStep) -> bytes:
+    counts = Counts(step.microbatches, step.gc_pauses, **step.counted)
+    entry = Step(step.number, round(step.time, 3), *slots.fold(step.host_s), counts)
+    if step.device_s is not None:
+        entry.device_us, entry.device_wait_us = slots.fold(step.device_s)
+    return msgspec.json.encode(entry) + b"\n"
+
+
+class _RecordFile:
+    """Appends without a buffer, so that a killed job loses nothing. A failure loses those lines."""
+
+    def __init__(self, path: Path, start: Start) -> None:
+        self._path = path
+        self._start_line = msgspec.json.encode(start) + b"\n"
+        self._fd: int | None = None
+        self._warned = False
+
+    def append(self, lines: bytes) -> None:
+        try:
+            if self._fd is None:
+                self._fd = self._open()
+            if self._start_line:
+                _write_all(self._fd, self._start_line)
+                self._start_line = b""
+            _write_all(self._fd, lines)
+        except OSError as error:
+            self.warn(error.strerror or repr(error))
+            self.close()  # and try again with the next step: space may come free
+
+    def warn(self, reason: str) -> None:
+        if not self._warned:
+            self._warned = True
+            with suppress(OSError, ValueError):  # the log may be on the same full disk
+                console.warn(
+                    f"cannot write the step record {str(self._path)!r}: "
+                    f"{reason}. Training goes on, and the record will lack steps."
+                )
+
+    def close(self) -> None:
+        fd, self._fd = self._fd, None
+        if fd is not None:
+            with suppress(OSError):
+                os.close(fd)
+
+    def _open(self) -> int:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        fd = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
+        try:
+            size = os.fstat(fd).st_size
+            if size and os.pread(fd, 1, size - 1) != b"\n":
+                os.write(fd, b"\n")  # end the line that a kill or a full disk cut short
+        except OSError:
+            os.close(fd)
+            raise
+        return fd
+
+
+def _write_all(fd: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(fd, data) :]

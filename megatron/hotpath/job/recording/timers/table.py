@@ -1,0 +1,91 @@
+"""The timers' figures since they were last printed, across ranks, for the log and TensorBoard."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from megatron.hotpath.base.text import one_line
+from megatron.hotpath.job.recording.timers import ranks
+from megatron.hotpath.job.recording.timers.timer import Timer, Totals
+
+_NONE = Totals()
+
+
+@dataclass(frozen=True)
+class Row:
+    """One timer on the ranks that used it. Times are seconds per step."""
+
+    name: str
+    ranks: list[int]
+    calls: list[float]
+    time: list[float]
+    host: list[float]
+    device: list[float]
+
+    def scalars(self) -> Iterator[tuple[str, float]]:
+        """As Megatron writes its own: the slowest rank, in seconds, under NAME-time."""
+        yield f"{self.name}-time", max(self.time)
+        if any(self.device):
+            yield f"{self.name}-host-time", max(self.host)
+            yield f"{self.name}-device-time", max(self.device)
+
+
+class TimerTable:
+    def __init__(self) -> None:
+        self.steps = 0  # since the last `collect`
+        self._printed: dict[Timer, Totals] = {}
+        self._names: list[str] = []  # equal on all ranks, so names travel only when one is new
+
+    def collect(self, timers: Iterable[Timer], wanted: bool) -> list[Row]:
+        """Every rank must call this. Only those where the rows are `wanted` build them."""
+        own: dict[str, list[float]] = {}
+        for timer in timers:
+            before, now = self._printed.get(timer, _NONE), timer.totals()
+            if now.calls > before.calls:
+                self._printed[timer] = now
+                parts = zip(own.get(timer.name, _NONE), now, before, strict=True)
+                own[timer.name] = [so_far + new - old for so_far, new, old in parts]
+        steps, self.steps = max(self.steps, 1), 0
+        if not (names := ranks.agree(dict.fromkeys([*self._names, *own]))):
+            return []
+        figures = ranks.gather([own.get(name, _NONE) for name in names])
+        used = figures[:, :, 0].any(dim=0).tolist()
+        columns = [column for column in range(len(names)) if used[column]]
+        self._names = [names[column] for column in columns]
+        return [_row(names[column], figures[:, column], steps) for column in columns if wanted]
+
+
+def _row(name: str, figures: torch.Tensor, steps: int) -> Row:
+    users = figures[:, 0].nonzero()[:, 0]
+    calls, *times = figures[users].T
+    return Row(str(name), users.tolist(), calls.tolist(), *((t / steps).tolist() for t in times))
+
+
+def lines(rows: list[Row], first: int, last: int, option: str, world_size: int) -> Iterator[str]:
+    """`option` is --timing-log-option. A line begins as Megatron's do, for those who parse logs."""
+    steps = f"step {last}" if first == last else f"steps {first}-{last}"
+    across = {"max": "max across ranks", "minmax": "(min, max) across ranks", "all": "by rank"}
+    yield f"timers, {steps}, ms per step, {across[option]}:"
+    for row in rows:
+        name = one_line(row.name)
+        label = f"  {name + ' ':.<40}:"
+        if option == "all":
+            for index, rank in enumerate(row.ranks):
+                yield f"{label} {_figures(row, slice(index, index + 1), option)} | rank {rank}"
+            continue
+        line = f"{label} {_figures(row, slice(None), option)}"
+        if world_size > 1:
+            line += f" | longest on rank {row.ranks[row.time.index(max(row.time))]}"
+        if len(row.ranks) < world_size:
+            line += f" | used on {len(row.ranks)} of {world_size} ranks"
+        yield line
+
+
+def _figures(row: Row, part: slice, option: str) -> str:
+    def ms(seconds: list[float]) -> str:
+        low, high = min(seconds[part]) * 1000, max(seconds[part]) * 1000
+        return f"({low:.2f}, {high:.2f})" if option == "minmax" else f"{high:.2f}"
+
+    both = f" | host {ms(row.host)} | device {ms(row.device)}" if any(row.device) else ""
+    return f"{ms(row.time)}{both} | calls {max(row.calls[part]):.0f}"

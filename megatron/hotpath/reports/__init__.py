@@ -1,0 +1,24 @@
+"""A command's result, shown in a terminal, as JSON or as one HTML page."""
+
+from pathlib import Path
+
+from megatron.hotpath.reports.document import Document, HeatMap, StepChart, Table
+
+__all__ = ["Document", "HeatMap", "StepChart", "Table", "show"]
+
+
+def show(document: Document, *, as_json: bool = False, html: str | Path | None = None) -> None:
+    """Print the document for a person, or as JSON alone, and write the page if one is asked for."""
+    # Imported on demand: rich and jinja2 each cost more than reading a small run.
+    if html is not None:
+        from megatron.hotpath.reports.page import write_page
+
+        write_page(document, Path(html))
+    if as_json:
+        from megatron.hotpath.reports.as_json import print_json
+
+        print_json(document)
+    else:
+        from megatron.hotpath.reports.terminal import print_document
+
+        print_document(document, page=html)

@@ -1,0 +1,111 @@
+"""The geometry of the page's two charts. Their size is bounded, whatever the run's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from megatron.hotpath.base.text import name_numbers
+from megatron.hotpath.reports.document import HeatMap, StepChart, format_cell
+
+MAX_COLUMNS = 160
+MAX_ROWS = 64
+SHADES = 9
+COLOURS = 12
+
+
+@dataclass(frozen=True)
+class Bar:
+    label: str
+    parts: list[tuple[int, float]]  # colour, and height in percent
+
+
+@dataclass(frozen=True)
+class Bars:
+    title: str
+    legend: list[tuple[int, str]]
+    bars: list[Bar]
+    top_ms: float
+    steps: tuple[int, int]
+    note: str
+
+
+@dataclass(frozen=True)
+class Cells:
+    title: str
+    rows: list[tuple[str, list[tuple[int | None, str]]]]  # label; each cell's shade and figure
+    columns: list[str]
+    scale_ms: tuple[float, float]
+    steps: tuple[int, int]
+    note: str
+
+
+def bars(timeline: StepChart) -> Bars | None:
+    if not len(timeline.steps) or not timeline.series:
+        return None
+    values = np.nan_to_num(np.array(list(timeline.series.values()), dtype=float)).clip(0)
+    edges = _edges(len(timeline.steps), MAX_COLUMNS)
+    means = np.add.reduceat(values, edges[:-1], axis=1) / np.diff(edges)
+    totals = means.sum(axis=0)
+    # One checkpoint must not flatten every other step.
+    top = float(min(totals.max(), 4 * np.median(totals)) or totals.max() or 1.0)
+    drawn = []
+    for label, column in zip(_labels("step", timeline.steps, edges), means.T, strict=True):
+        lines = [f"{label}: {format_cell(float(column.sum()))} ms"]
+        lines += [
+            f"{name} {format_cell(float(ms))}"
+            for name, ms in zip(timeline.series, column, strict=True)
+            if ms
+        ]
+        scale = 100 / max(top, float(column.sum()))
+        parts = [(i % COLOURS, round(float(ms) * scale, 2)) for i, ms in enumerate(column) if ms]
+        drawn.append(Bar("\n".join(lines), parts))
+    notes = []
+    if len(drawn) < len(timeline.steps):
+        notes.append("Each bar is the mean of several steps.")
+    if totals.max() > top:
+        notes.append(f"Bars are shrunk to fit: the tallest is {totals.max():,.0f} ms.")
+    legend = [(i % COLOURS, name) for i, name in enumerate(timeline.series)]
+    steps = timeline.steps[0], timeline.steps[-1]
+    return Bars(timeline.title, legend, drawn, top, steps, " ".join(notes))
+
+
+def cells(heat_map: HeatMap) -> Cells | None:
+    known = np.isfinite(heat_map.ms)
+    if not known.any():
+        return None
+    across = _edges(len(heat_map.steps), MAX_COLUMNS)
+    down = _edges(len(heat_map.ranks), MAX_ROWS)
+    sums = np.add.reduceat(np.where(known, heat_map.ms, 0.0), across[:-1], axis=1)
+    counts = np.add.reduceat(known, across[:-1], axis=1, dtype=int)
+    means = np.divide(sums, counts, out=np.full(sums.shape, np.nan), where=counts > 0)
+    # The worst rank of a group, not its mean: one slow rank in eight must still show.
+    grid = np.fmax.reduceat(means, down[:-1], axis=0)
+    low = float(np.nanmin(grid))
+    # At least a fifth above the low end, so that an even run looks even.
+    high = max(float(np.nanpercentile(np.fmax.reduce(grid, axis=0), 95)), 1.2 * low, low + 1e-6)
+    shades = ((grid - low) / (high - low) * SHADES).clip(0, SHADES - 1)
+    rows = [
+        (
+            label,
+            [
+                (None if np.isnan(ms) else int(shade), format_cell(float(ms)))
+                for ms, shade in zip(grid[row], shades[row], strict=True)
+            ],
+        )
+        for row, label in enumerate(_labels("rank", heat_map.ranks, down))
+    ]
+    grouped = grid.shape != heat_map.ms.shape
+    note = "Each cell is the mean over its steps, for the highest of its ranks." if grouped else ""
+    steps = heat_map.steps[0], heat_map.steps[-1]
+    columns = _labels("step", heat_map.steps, across)
+    return Cells(heat_map.title, rows, columns, (low, high), steps, note)
+
+
+def _edges(count: int, limit: int) -> list[int]:
+    return [*range(0, count, -(-count // limit)), count]
+
+
+def _labels(noun: str, numbers: Sequence[int], edges: list[int]) -> list[str]:
+    return [name_numbers(noun, numbers[start:end], limit=2) for start, end in pairwise(edges)]

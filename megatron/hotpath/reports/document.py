@@ -1,0 +1,80 @@
+"""What a command has to say, apart from how it is shown. Every string here is plain text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from megatron.hotpath.analysis.findings import Finding
+from megatron.hotpath.base.text import name_numbers, printable
+
+if TYPE_CHECKING:  # `hotpath doctor` must print where numpy is broken
+    from megatron.hotpath.analysis.steps import Grid
+
+Cell = str | int | float | None
+
+
+@dataclass(frozen=True)
+class Table:
+    """A column of numbers is aligned right, None is a dash, and text may hold newlines."""
+
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    note: str = ""
+
+    def is_numeric(self, column: int) -> bool:
+        return not any(isinstance(row[column], str) for row in self.rows)
+
+
+@dataclass(frozen=True)
+class StepChart:
+    """One stacked bar per step. Only the page shows it."""
+
+    title: str
+    steps: Sequence[int]
+    series: "Mapping[str, Sequence[float] | Grid]"  # name -> milliseconds in each step
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    """One cell per rank and step. Only the page shows it."""
+
+    title: str
+    ranks: Sequence[int]
+    steps: Sequence[int]
+    ms: "Grid"
+
+
+@dataclass(frozen=True)
+class Document:
+    title: str
+    summary: str = ""
+    tables: Sequence[Table] = ()  # shown before the findings
+    findings: Sequence[Finding] | None = None  # None: this command does not look for any
+    healthy: str = "Nothing stands out."  # said when the findings are empty
+    details: Sequence[Table] = ()  # shown after the findings
+    warnings: Sequence[str] = ()
+    timeline: StepChart | None = None
+    heat_map: HeatMap | None = None
+    next_command: str = ""  # quote users' paths with shlex.quote
+    # The JSON's keys, beside "format", "findings", "warnings" and "next". Dataclasses and numpy
+    # values are welcome, and NaN becomes null.
+    data: Mapping[str, Any] = field(default_factory=dict)
+
+
+def format_cell(cell: Cell) -> str:
+    if cell is None or cell != cell:
+        return "-"
+    if isinstance(cell, str):
+        return printable(cell)
+    if isinstance(cell, float):
+        return f"{cell:,.3f}" if 0 < abs(cell) < 0.1 else f"{cell:,.2f}"
+    return str(cell)
+
+
+def headline(finding: Finding) -> str:
+    """`gc on rank 1: 12.00 ms per step`"""
+    where = f" on {name_numbers('rank', finding.ranks)}" if len(finding.ranks) else ""
+    if finding.ms_per_step is None:
+        return f"{finding.cause}{where}"
+    return f"{finding.cause}{where}: {format_cell(float(finding.ms_per_step))} ms per step"

@@ -1,0 +1,108 @@
+"""A document for a person at a terminal. Text goes in as `Text`, so it is never read as markup."""
+
+import errno
+import sys
+from pathlib import Path
+
+import rich.table
+from rich import box
+from rich.console import Console
+from rich.segment import Segments
+from rich.text import Text
+
+from megatron.hotpath.base.text import printable
+from megatron.hotpath.reports.document import Document, Table, format_cell, headline
+
+_LOG_WIDTH = 120  # rich's own 80 columns would fold most tables in a log file
+_SHORT = 20  # a column no wider than this is never folded, and any other keeps this much
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        # rich would exit with 1, which here means that the command failed.
+        raise BrokenPipeError(errno.EPIPE, "Broken pipe")
+
+
+def make_console() -> Console:
+    width = None if sys.stdout.isatty() else _LOG_WIDTH
+    return _Console(width=width, markup=False, emoji=False, highlight=False)
+
+
+def text(words: str, style: str = "") -> Text:
+    encoding = sys.stdout.encoding or "utf-8"
+    safe = printable(words).encode(encoding, "backslashreplace").decode(encoding)
+    return Text.assemble((safe, style))  # a span, so that text added to it keeps its own style
+
+
+def print_document(document: Document, page: str | Path | None = None) -> None:
+    console = make_console()
+    console.print(text(document.title, "bold"), soft_wrap=True)
+    if document.summary:
+        console.print(text(document.summary), soft_wrap=True)
+    for table in document.tables:
+        print_table(console, table)
+    _print_findings(console, document)
+    for table in document.details:
+        print_table(console, table)
+    if document.warnings:
+        console.print()
+    for warning in document.warnings:
+        console.print(text("Warning: ", "yellow") + text(warning), soft_wrap=True)
+    if page is not None:
+        console.print(text(f"\nWrote {page}"), soft_wrap=True)
+    if document.next_command:
+        console.print()
+        # Unwrapped, so that it can be pasted.
+        console.print(text("Next: ", "bold") + text(document.next_command), soft_wrap=True)
+
+
+def print_table(console: Console, table: Table) -> None:
+    console.print()
+    if table.title:
+        console.print(text(table.title, "bold"))
+    grid, least_width = _grid(table, gap=3)
+    if least_width > console.width:
+        grid, least_width = _grid(table, gap=1)
+    # Better a line that runs over than a number cut in two.
+    options = console.options.update_width(max(console.width, least_width))
+    console.print(Segments(console.render(grid, options)), crop=False)
+    if table.note:
+        console.print(text(table.note, "dim"))
+
+
+def _grid(table: Table, gap: int) -> tuple[rich.table.Table, int]:
+    """The table and the width that it needs. With the narrow gap, headings wrap too."""
+    rows = [[text(format_cell(cell)) for cell in row] for row in table.rows]
+    grid = rich.table.Table(
+        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, gap // 2)
+    )
+    least_width = -gap
+    for index, name in enumerate(table.columns):
+        pieces = name.split() if gap == 1 else [name]
+        widest = max([1, *map(len, pieces), *(row[index].cell_len for row in rows)])
+        least_width += gap + min(widest, _SHORT)
+        grid.add_column(
+            text(name),
+            justify="right" if table.is_numeric(index) else "left",
+            overflow="fold",
+            width=widest if widest <= _SHORT else None,
+        )
+    for row in rows:
+        grid.add_row(*row)
+    return grid, least_width
+
+
+def _print_findings(console: Console, document: Document) -> None:
+    if document.findings is None:
+        return
+    console.print()
+    if not document.findings:
+        console.print(text(document.healthy, "green"))
+        return
+    console.print(text("Findings, costliest first", "bold"))
+    for number, finding in enumerate(document.findings, 1):
+        console.print(text(f"{number}. {headline(finding)}", "bold red"))
+        for line in (text(finding.evidence), text("What to do: ", "bold") + text(finding.advice)):
+            for wrapped in line.wrap(console, max(console.width - 3, 20)):
+                wrapped.rstrip()
+                console.print(text("   ") + wrapped, soft_wrap=True)

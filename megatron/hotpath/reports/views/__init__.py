@@ -1,0 +1,1 @@
+"""Each verb's result as a document."""
