@@ -2,7 +2,7 @@
 ARG NGC_TAG=26.06-py3
 FROM nvcr.io/nvidia/pytorch:${NGC_TAG}
 
-ARG MEGATRON_CORE=0.19.2
+ARG MEGATRON_CORE=0.21.0
 
 COPY . /opt/megatron-hotpath
 RUN /opt/megatron-hotpath/docker/install.sh /opt/megatron-hotpath "megatron-core==${MEGATRON_CORE}"

@@ -2,24 +2,30 @@ PYTHON ?=
 BIN := .venv/bin
 # Runs a command on a real GPU if there is one, and else on the simulated one.
 ON_A_GPU := $(BIN)/python -m tests.simgpu --unless-real --engine
+PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo test test-gpu test-all lint benchmark
+.PHONY: demo test test-gpu test-compatibility test-all lint benchmark
 
 demo: .venv/installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" examples/demo.sh
 
 test: .venv/installed
-	$(BIN)/python -m pytest tests/unit_tests tests/functional_tests
+	$(PYTEST) tests/unit_tests tests/functional_tests
 
 test-gpu: .venv/installed
-	$(ON_A_GPU) $(BIN)/python -m pytest tests/gpu_tests
+	$(ON_A_GPU) $(PYTEST) tests/gpu_tests
 
-test-all: lint test test-gpu
+test-compatibility: .venv/installed
+	$(PYTEST) tests/compatibility_tests --ignore tests/compatibility_tests/on_gpu
+	$(ON_A_GPU) $(PYTEST) tests/compatibility_tests/on_gpu
+
+test-all: lint test test-gpu test-compatibility
 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 benchmark: .venv/installed
 	$(ON_A_GPU) --rank-0-of 8 $(BIN)/python tools/benchmarks/step.py

@@ -11,13 +11,15 @@ import socket
 import subprocess
 import sys
 import time
+from importlib import metadata
 from pathlib import Path
 
 from tests import forking
 
 ROOT = Path(__file__).resolve().parent.parent
 SCRIPT = ROOT / "pretrain_gpt.py"
-CORES = ("0.16.1", "0.17.1", "0.18.2", "0.19.2")
+CORES = ("0.16.1", "0.17.1", "0.18.2", "0.19.2", "0.20.1", "0.21.0")
+INSTALLED = metadata.version("megatron-core")
 
 # A later flag overrides an earlier one, so a test appends what it wants changed.
 MODEL = """
@@ -31,20 +33,24 @@ OVERLAP = ["--use-distributed-optimizer", "--overlap-grad-reduce", "--overlap-pa
 SMALL = [*MODEL, *MOCK, *OVERLAP, "--bf16", "--ddp-bucket-size", "10000"]
 
 
-def core(version):
-    """A folder with that release of Megatron Core, to put on PYTHONPATH. Fetched once."""
-    folder = ROOT / ".cache" / "cores" / version
+def fetched(name, *requirements):
+    """A folder with those packages, to put on PYTHONPATH. Fetched once."""
+    folder = ROOT / ".cache" / name
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with open(folder.parent / "lock", "w") as lock:
+    with open(f"{folder}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():
-            partial = folder.with_name(f"{version}-partial")
+            partial = folder.with_name(f"{folder.name}-partial")
             shutil.rmtree(partial, ignore_errors=True)
             install = [sys.executable, "-m", "uv", "pip", "install", "--python", sys.executable]
-            options = ["-q", "--no-deps", "--compile-bytecode", "--target", partial]
-            subprocess.run([*install, *options, f"megatron-core=={version}"], check=True)
+            options = ["-q", "--compile-bytecode", "--target", partial]
+            subprocess.run([*install, *options, *requirements], check=True)
             partial.rename(folder)
     return folder
+
+
+def core(version):
+    return fetched(f"cores/{version}", "--no-deps", f"megatron-core=={version}")
 
 
 def free_port():
@@ -56,7 +62,11 @@ def free_port():
 def environment(device="cpu", core_version=None, **more):
     """The caller's environment, without any HOTPATH_* settings of its own."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("HOTPATH_")}
-    paths = [core(core_version) if core_version else None, ROOT, env.get("PYTHONPATH")]
+    paths = [
+        None if core_version in (None, INSTALLED) else core(core_version),
+        ROOT,
+        env.get("PYTHONPATH"),
+    ]
     env["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
     env |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     if device:

@@ -15,12 +15,12 @@ FILE = "rank-00000.jsonl"
 def recording(folder, *args, stages=1):
     start = Start(time=0, first_step=1, rank=0, world_size=1, stages=stages)
     recorder = Recorder(folder, start, *args)
-    phases.listeners.append(recorder)
+    phases.add(recorder)
     phases.step = 0
     try:
         yield recorder
     finally:
-        phases.listeners.remove(recorder)
+        phases.remove(recorder)
         recorder.close()
 
 

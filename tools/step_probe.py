@@ -29,6 +29,7 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -42,6 +43,8 @@ _READS = ("item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__inde
 # These read tensors that live on the host in a GPU run too: Adam's step count and RNG state.
 _HOST_ONLY = {"_get_value", "fork"}
 _FILE_CALLS = ("stat", "lstat", "open", "access", "listdir", "scandir", "readlink")
+_LOOPS = ("megatron/training/training.py", "megatron/bridge/training/train.py")
+_TOOL = sys.monitoring.COVERAGE_ID
 
 _PRELOADED = ctypes.CDLL(None)
 _RUNTIME_COUNTS = {
@@ -136,29 +139,44 @@ def _connection(path: str) -> socket.socket:
     return connection
 
 
-def _watch(training: Any, plan: dict[str, Any], steps: list[dict[str, Any]]) -> None:
-    train_step = training.train_step
+def _begin_step(plan: dict[str, Any], steps: list[dict[str, Any]]) -> None:
+    from megatron.core.rerun_state_machine import get_rerun_state_machine
 
-    @functools.wraps(train_step)
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        if steps:  # a step lasts until the next begins, so its logging is included
-            seconds = time.perf_counter() - steps[-1]["start"]
-            steps[-1].update(seconds=seconds, waits=dict(waits), file_calls=counts["file_calls"])
-            steps[-1].update({name: count.value for name, count in _RUNTIME_COUNTS.items()})
-        number = training.get_args().curr_iteration + 1
-        _change(plan.get(str(number), {}))
-        if now["mark"]:
-            os.access(f"/step-probe/{number}", os.F_OK)
-        waits.clear()
-        counts.clear()
-        for count in _RUNTIME_COUNTS.values():
-            count.value = 0
-        steps.append({"step": number, "start": time.perf_counter()})
-        result = train_step(*args, **kwargs)
+    if steps:  # a step lasts until the next begins, so its logging is included
+        seconds = time.perf_counter() - steps[-1]["start"]
+        steps[-1].update(seconds=seconds, waits=dict(waits), file_calls=counts["file_calls"])
+        steps[-1].update({name: count.value for name, count in _RUNTIME_COUNTS.items()})
+    number = get_rerun_state_machine().current_iteration + 1  # every loop keeps this count
+    _change(plan.get(str(number), {}))
+    if now["mark"]:
+        os.access(f"/step-probe/{number}", os.F_OK)
+    waits.clear()
+    counts.clear()
+    for count in _RUNTIME_COUNTS.values():
+        count.value = 0
+    steps.append({"step": number, "start": time.perf_counter()})
+
+
+def _watch(plan: dict[str, Any], steps: list[dict[str, Any]]) -> None:
+    """Watches the loop's own train_step. A wrapper would be part of what is being measured."""
+    monitoring, events = sys.monitoring, sys.monitoring.events
+
+    def started(code: CodeType, offset: int) -> object:
+        if code.co_name != "train_step" or not code.co_filename.endswith(_LOOPS):
+            return monitoring.DISABLE
+        if not steps:
+            monitoring.set_local_events(_TOOL, code, events.PY_START | events.PY_RETURN)
+            monitoring.set_events(_TOOL, 0)
+        _begin_step(plan, steps)
+        return None
+
+    def returned(code: CodeType, offset: int, result: Any) -> None:
         steps[-1].update(loss=result[0].get("lm loss"), grad_norm=result[5])  # read at the end
-        return result
 
-    training.train_step = watched
+    monitoring.use_tool_id(_TOOL, "step probe")
+    monitoring.register_callback(_TOOL, events.PY_START, started)
+    monitoring.register_callback(_TOOL, events.PY_RETURN, returned)
+    monitoring.set_events(_TOOL, events.PY_START)
 
 
 def main() -> None:
@@ -166,10 +184,8 @@ def main() -> None:
     del sys.argv[:3]
     sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
     hotpath.install()
-    from megatron.training import training
-
     steps: list[dict[str, Any]] = []
-    _watch(training, plan, steps)
+    _watch(plan, steps)
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
     finally:

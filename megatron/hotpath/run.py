@@ -28,7 +28,7 @@ def main() -> None:
     sys.path[: 0 if sys.flags.safe_path else 1] = [folder]
     install()
 
-    from megatron.hotpath.job.patches.startup import stop_without_a_device
+    from megatron.hotpath.job.hosts.common.startup import stop_without_a_device
 
     stop_without_a_device()
     runpy.run_path(script, run_name="__main__")

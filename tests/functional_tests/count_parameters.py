@@ -11,12 +11,16 @@ hotpath.install()
 def main():
     import torch
     from megatron.core import parallel_state
-    from megatron.training import argument_utils, arguments, global_vars
+    from megatron.training import arguments, global_vars
 
     from megatron.hotpath.gpt.model import build_model
+    from megatron.hotpath.gpt.pretraining import run_config
 
     args = arguments.parse_and_validate_args()
-    argument_utils.pretrain_cfg_container_from_args(args, argument_utils.gpt_config_from_args(args))
+    config = run_config(args)
+    config.finalize()
+    global_vars.initialize_runtime_services(args)
+    args.padded_vocab_size = config.model.vocab_size
     store = torch.distributed.HashStore()
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     parallel_state.initialize_model_parallel()

@@ -10,6 +10,7 @@ from megatron.training import get_args, training
 from megatron.training.arguments import core_transformer_config_from_args
 
 from megatron.hotpath.gpt import pretraining, step
+from tests.step_number import step as step_number
 
 validate = TransformerConfig.__post_init__
 
@@ -22,14 +23,14 @@ def announce_and_validate(config):
 def forward_step(loader, model):
     args = get_args()
     TransformerConfig.__post_init__ = announce_and_validate
-    if os.environ.get("SIGNAL_IN_STEP") == f"{args.curr_iteration + 1} rank {args.rank}":
+    if os.environ.get("SIGNAL_IN_STEP") == f"{step_number()} rank {args.rank}":
         signal.raise_signal(signal.SIGTERM)
-    if os.environ.get("CRASH_IN_STEP") == str(args.curr_iteration + 1):
+    if os.environ.get("CRASH_IN_STEP") == str(step_number()):
         raise MemoryError
-    when = f"STEP_{args.curr_iteration + 1}" if model.training else "EVALUATION"
+    when = f"STEP_{step_number()}" if model.training else "EVALUATION"
     if minutes := os.environ.get(f"MINUTES_GONE_IN_{when}"):
         training._TRAIN_START_TIME = time.time() - 60 * float(minutes)
-    if args.curr_iteration == 4:
+    if step_number() == 5:
         args.hidden_dropout = 0.25
     config = core_transformer_config_from_args(args)
     assert config.hidden_dropout == args.hidden_dropout

@@ -1,4 +1,4 @@
-"""A user's script for Core 0.19. It knows nothing of hotpath, and imports Megatron first."""
+"""A user's script for Core 0.21. It knows nothing of hotpath, and imports Megatron first."""
 
 from megatron.core.enums import ModelType
 
@@ -6,7 +6,7 @@ from megatron.core.enums import ModelType
 import itertools
 
 import torch
-from megatron.training import argument_utils, arguments, pretrain
+from megatron.training import argument_utils, arguments, global_vars, pretrain
 
 
 def batches(sizes, vp_stage=None):
@@ -28,4 +28,5 @@ def forward_step(loader, model):
 args = arguments.parse_and_validate_args(args_defaults={"dataloader_type": "external"})
 model = argument_utils.gpt_config_from_args(args)
 config = argument_utils.pretrain_cfg_container_from_args(args, model)
+global_vars.set_run_config(config)
 pretrain(config, batches, ModelType.encoder_or_decoder, forward_step)

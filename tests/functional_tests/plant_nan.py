@@ -1,6 +1,6 @@
 """Our pretrain_gpt.py with a NaN planted in it, and a look at the weights when it ends.
 
-PLANT is "loss" or "bucket", the rank, the step, and "once" or "always" (on the rerun too).
+PLANT is "loss", "bucket" or "graph", the rank, the step, and "once" or "always" (on the rerun too).
 """
 
 import json
@@ -8,20 +8,23 @@ import math
 import os
 from pathlib import Path
 
+import torch
+
 from megatron import hotpath
 from megatron.hotpath import gpt
+from tests.step_number import step as step_number
 
 hotpath.install()
 
-from megatron.training import get_args, training  # noqa: E402
+from megatron.training import training  # noqa: E402
 
 where, rank, step, how_often = os.environ["PLANT"].split()
-models, planted = [], []
+models, planted, factors = [], [], []
 train_step = training.train_step
 
 
 def poison(tensor):
-    due = os.environ["RANK"] == rank and get_args().curr_iteration + 1 == int(step)
+    due = os.environ["RANK"] == rank and step_number() == int(step)
     if due and (how_often == "always" or not planted):
         planted.append(True)
         return tensor * math.nan
@@ -33,10 +36,15 @@ def planting_step(forward, data, model, *args, **kwargs):
         models.append(model[0])
         if where == "loss":
             model[0].register_forward_hook(lambda module, inputs, output: poison(output))
+        elif where == "graph":  # a replay runs no hook, so the captured kernels read the poison
+            factors.append(torch.ones((), device="cuda"))
+            model[0].register_forward_hook(lambda module, inputs, output: output * factors[0])
         else:
             weights = dict(model[0].named_parameters())
             name = next(name for name in weights if name.endswith("0.mlp.linear_fc1.weight"))
             weights[name].register_hook(poison)
+    for factor in factors:
+        factor.fill_(poison(1.0))
     return train_step(forward, data, model, *args, **kwargs)
 
 

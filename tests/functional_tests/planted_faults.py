@@ -14,6 +14,7 @@ from pathlib import Path
 
 from megatron import hotpath
 from megatron.hotpath.gpt import main
+from tests.step_number import step as step_number
 
 SECONDS = float(os.environ.get("FAULT_SECONDS", 0.2))  # each time a fault strikes
 RANK = int(os.environ["RANK"])
@@ -33,10 +34,8 @@ def read_a_file():
 
 
 def strike(name, action):
-    from megatron.training import get_args
-
     rank, first, last = FAULTS.get(name, (None, 0, 0))
-    step = getattr(get_args(), "curr_iteration", -1) + 1
+    step = step_number()
     if rank == RANK and first <= step <= last:
         began = time.perf_counter()
         action()

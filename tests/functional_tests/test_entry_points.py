@@ -58,7 +58,7 @@ def test_interleaved_stages_with_untied_embeddings_and_recomputation(tmp_path):
     assert jobs.numbers(again) == jobs.numbers(plain)  # so dropout drew the same masks twice
 
 
-@pytest.mark.parametrize("version", ["0.18.2", "0.19.2"])
+@pytest.mark.parametrize("version", ["0.18.2", jobs.INSTALLED])
 def test_context_parallel_ranks_get_their_share_of_a_blends_batch(tmp_path, version):
     script = [Path(__file__).with_name("split_batch.py")]
     job = jobs.run(tmp_path, script=script, core_version=version, forked=True)
@@ -79,6 +79,7 @@ def refusal(folder, *flags, **options):
         (["--transformer-impl", "transformer_engine"], "--hotpath-device cpu"),
         (["--cuda-graph-impl", "local"], "--hotpath-device cpu"),
         (["--sft"], "-m megatron.hotpath.run"),
+        (["--logits-load-dir", "teacher"], "-m megatron.hotpath.run"),
     ],
 )
 def test_what_cannot_run_is_refused_by_name(tmp_path, flags, advice):
@@ -114,3 +115,13 @@ def test_the_patches_command_sees_the_core_that_shadows_the_wheel():
     states = {patch["name"]: patch["state"] for patch in found["patches"]}
     assert states["call-info"] == "disabled" and states["step-tail"] == "applied"
     assert "skipped" not in states.values()
+
+
+def test_installing_after_megatrons_import_wraps_the_same_functions(tmp_path):
+    script = Path(__file__).with_name("list_wrappers.py")
+    for when in ("before", "after"):
+        jobs.run(tmp_path, when, script=[script], ranks=1, forked=True)
+    before, after = (json.loads((tmp_path / f"{w}.json").read_text()) for w in ("before", "after"))
+    assert len(after["megatron.training.training:maybe_finalize_async_save"]) == 3
+    # Functions that were decorated at import keep upstream's decorator, around our push and pop.
+    assert after == {name: held for name, held in before.items() if "in_range" not in held[0]}

@@ -26,7 +26,7 @@ def calls_in_steps_4_and_5(folder, version, *flags, ranks):
     return calls
 
 
-@pytest.mark.parametrize("version", ["0.18.2", "0.19.2"])
+@pytest.mark.parametrize("version", ["0.18.2", jobs.INSTALLED])
 def test_a_patched_step_makes_no_file_call(tmp_path, version):
     assert calls_in_steps_4_and_5(tmp_path, version, "--num-workers", 1, ranks=2) == []
 

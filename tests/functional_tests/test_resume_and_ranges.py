@@ -100,6 +100,7 @@ def test_the_run_says_what_it_imported_and_what_ran(runs):
     assert first.count("local layers are used") == 1 and "[hotpath]" not in second
     assert "Megatron Core 0." in first and re.search("call-info +applied", first)
     assert "deferred-checks" in first.partition("patches called:")[2].splitlines()[0]
+    assert "[hotpath] warning" not in first and "not working" not in first
     assert "CPU RNG state changed" not in first + second
 
 

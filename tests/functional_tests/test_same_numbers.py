@@ -5,42 +5,13 @@ from pathlib import Path
 import pytest
 
 from tests import jobs
-
-CLIP = 0.05
-BASE = [*jobs.MODEL, *jobs.MOCK, "--ddp-bucket-size", 10000, "--clip-grad", CLIP]
-BASE += ["--log-interval", 100, "--tensorboard-dir", "tb"]
-DP = jobs.OVERLAP
-TP = ["--tensor-model-parallel-size", 2]
-PP = ["--pipeline-model-parallel-size", 2]
-STOCK = ["--hotpath-disable", "all"]
-COUNT = {2: {"count_waits": True}}
-GATE = "megatron.hotpath.job.step.late.read"
-P2P = "megatron.core.pipeline_parallel.p2p_communication._communicate"
-
-
-def waits(job):
-    """Per rank, in a steady step that prints nothing."""
-    return [steps[3]["waits"] for steps in job.steps]
-
-
-def both(folder, *flags, **options):
-    stock = jobs.probe(folder / "stock", *flags, *STOCK, plan=COUNT, **options)
-    patched = jobs.probe(folder / "patched", *flags, plan=COUNT, **options)
-    assert jobs.numbers(patched) == jobs.numbers(stock)
-    assert len(patched.steps[-1]) == 6
-    return stock, patched
+from tests.comparing import BASE, DP, GATE, PP, TP, assert_same_numbers_and_one_read, both, waits
 
 
 @pytest.mark.parametrize("precision", [[], ["--bf16"]], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("layout", [DP, TP, PP], ids=["dp", "tp", "pp"])
 def test_same_numbers_and_one_read(tmp_path, layout, precision):
-    stock, patched = both(tmp_path, *BASE, *layout, *precision)
-    assert all(step["grad_norm"] > CLIP and step["loss"] for step in stock.steps[-1])
-    for before, after in zip(waits(stock), waits(patched), strict=True):
-        assert sum(before.values()) > 20
-        # Upstream synchronises after each batched pipeline transfer; docs/patches.md says why.
-        assert after.pop(P2P, 0) == before.get(P2P, 0)
-        assert after == {GATE: 1}
+    assert_same_numbers_and_one_read(tmp_path, *layout, *precision)
 
 
 def test_one_read_whatever_the_buckets_microbatches_mode_and_time_limit(tmp_path):
@@ -50,7 +21,7 @@ def test_one_read_whatever_the_buckets_microbatches_mode_and_time_limit(tmp_path
     assert waits(patched) == [{GATE: 1}] * 2
 
 
-@pytest.mark.parametrize(("library", "version"), [("engine", "0.18.2"), ("apex", "0.19.2")])
+@pytest.mark.parametrize(("library", "version"), [("engine", "0.18.2"), ("apex", None)])
 def test_with_simulated_fused_kernels(tmp_path, library, version):
     script = Path(__file__).with_name("fused_kernels.py")
     options = {"script": script, "env": {"LIBRARY": library}, "core_version": version, "ranks": 1}

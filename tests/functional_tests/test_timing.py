@@ -150,7 +150,7 @@ def test_nsys_runs_after_a_resume_and_timers_interval_is_obeyed(job, tmp_path):
     flags = ["--timers-interval", 3, "--timing-log-level", 1, "--timing-log-option", "all"]
     resumed = resume(job, tmp_path, "--profile", *window(1, 4), *flags, "--hotpath-audit-steps", 1)
     for output in resumed.outputs:
-        assert re.findall(r"nsys (\w+) after (\d+)", output) == [("on", "16"), ("off", "32")]
+        assert re.findall(r"nsys (\w+) in step (\d+)", output) == [("on", "3"), ("off", "5")]
     assert list(tables(resumed)) == ["3", "4-6"]
     assert tables(resumed)["4-6"]["optimizer"].endswith("calls 3 | rank 1")
     assert "nothing will be audited" in resumed.output

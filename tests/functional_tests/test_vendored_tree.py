@@ -6,17 +6,36 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests import jobs, venvs
 
 STEP = "megatron.training.training.train_step"
 
 
-@pytest.mark.skipif(not all(map(shutil.which, ("strace", "cc"))), reason="needs strace and cc")
-def test_an_unchanged_script_has_our_ranges_and_no_file_call(tmp_path):
-    venvs.run(sys.executable, "-m", "megatron.hotpath", "vendor", tmp_path / "made")
-    tree = (tmp_path / "made").rename(tmp_path / "moved")
+@pytest.fixture(scope="module")
+def tree(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vendored")
+    venvs.run(sys.executable, "-m", "megatron.hotpath", "vendor", folder / "made")
+    tree = (folder / "made").rename(folder / "moved")
+    venvs.run(sys.executable, "-m", "compileall", "-q", "-j2", tree / "megatron")
     shutil.copy(Path(__file__).with_name("plain_pretrain.py"), tree / "pretrain_gpt.py")
+    return tree
+
+
+@pytest.mark.skipif(torch.cuda.device_count() > 0, reason="needs a machine without a GPU")
+def test_without_a_gpu_a_tool_runs_as_on_stock_and_training_stops_with_one_line(tmp_path, tree):
+    options = {"ranks": 1, "forked": True, "device": None, "env": {"PYTHONPATH": tree}}
+    tool = jobs.run(
+        tmp_path, *jobs.SMALL, script=[Path(__file__).with_name("cpu_tool.py")], **options
+    )
+    assert "the tool ran with transformer_engine" in tool.output and "[hotpath]" not in tool.output
+    job = jobs.run(tmp_path, *jobs.SMALL, script=[tree / "pretrain_gpt.py"], check=False, **options)
+    assert job.codes == [2] and "--hotpath-device cpu" in job.output.splitlines()[-1]
+
+
+@pytest.mark.skipif(not all(map(shutil.which, ("strace", "cc"))), reason="needs strace and cc")
+def test_an_unchanged_script_has_our_ranges_and_no_file_call(tmp_path, tree):
     bare = venvs.Venv(
         tmp_path / "bare", ("msgspec*", "nvtx*", "rich*", "markdown_it*", "pygments*")
     )

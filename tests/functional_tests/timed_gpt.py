@@ -9,6 +9,7 @@ import torch
 
 from megatron import hotpath
 from megatron.hotpath.gpt import main
+from tests.step_number import step as step_number
 
 RANK = int(os.environ["RANK"])
 NOTES = Path(f"notes-{RANK}.txt")
@@ -63,21 +64,20 @@ def keep_the_gpu_busy(timers):
 
 def plant():
     from megatron.core.models.gpt import GPTModel
-    from megatron.training import get_args
 
     def forward(self, *args, _original=GPTModel.forward, **kwargs):
         if os.environ.get("TIMERS"):
-            time_things(self.config.timers, get_args().curr_iteration + 1)
+            time_things(self.config.timers, step_number())
         if torch.cuda.is_initialized():
             keep_the_gpu_busy(self.config.timers)
-        with hotpath.region(f"forward-{get_args().curr_iteration + 1}"):
+        with hotpath.region(f"forward-{step_number()}"):
             output = _original(self, *args, **kwargs)
         output.register_hook(user_hook)
         return output
 
     def tell(what):
         def call():
-            print(f"{what} after {get_args().consumed_train_samples} samples", flush=True)
+            print(f"{what} in step {step_number()}", flush=True)
 
         return call
 

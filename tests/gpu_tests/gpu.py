@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from megatron.hotpath.base.cores import release
 from megatron.hotpath.job.cpu import _GPU_LIBRARIES
 from tests import jobs, simgpu
 from tests.simgpu import cache
@@ -18,6 +19,7 @@ STOCK = ["--hotpath-disable", "all"]
 GATE = "megatron.hotpath.job.step.late.read"
 P2P = "megatron.core.pipeline_parallel.p2p_communication._communicate"
 LAYERS = ["local", "engine"]  # Megatron's own, and Transformer Engine's
+CHECKS_IN_GRAPHS = release(jobs.INSTALLED) >= (0, 21)  # of the whole step
 
 _COUNTER = Path(__file__).with_name("count_waits.c")
 _SETTINGS = {

@@ -46,11 +46,15 @@ def test_a_step_waits_once_and_makes_no_file_call(tmp_path):
     assert 60 * GIB < seen["peak_bytes"] < 179 * GIB
 
 
-def test_a_stock_step_waits_225_times(tmp_path):
+@pytest.mark.parametrize(
+    ("version", "waits", "file_calls"),
+    [("0.19.2", 225, 24 * 32 * 8), ("0.21.0", 227, 0)],  # 24 for each layer and microbatch
+)
+def test_a_stock_step_waits_hundreds_of_times(tmp_path, version, waits, file_calls):
     gpu.need("engine")
-    _, seen = recipe(tmp_path, *gpu.STOCK)
-    assert [step["runtime_waits"] for step in seen["steps"][2:4]] == [225, 225]
-    assert seen["steps"][3]["file_calls"] == 24 * 32 * 8  # for each layer and microbatch
+    _, seen = recipe(tmp_path, *gpu.STOCK, core_version=version)
+    for step in seen["steps"][2:4]:
+        assert (step["runtime_waits"], step["file_calls"]) == (waits, file_calls)
 
 
 @pytest.mark.parametrize(

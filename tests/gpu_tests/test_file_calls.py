@@ -28,8 +28,7 @@ def test_a_patched_step_makes_no_file_call(tmp_path, layers):
     assert calls_in_a_step(tmp_path, "--num-workers", 1, layers=layers) == []
 
 
-def test_a_stock_step_makes_them_on_both_threads(tmp_path):
-    # Recomputation runs the layers' NVTX ranges in the backward pass too.
-    flags = ["--recompute-granularity", "full", "--recompute-method", "uniform"]
-    calls = calls_in_a_step(tmp_path, *flags, "--recompute-num-layers", 1, *gpu.STOCK)
-    assert {thread for thread, call in calls if "attention.py" in call} == {"training", "autograd"}
+def test_a_planted_call_is_seen_on_autograds_thread(tmp_path):
+    script = jobs.ROOT / "tests/functional_tests/timed_gpt.py"
+    calls = calls_in_a_step(tmp_path, script=script, env={"STRAY_CALLS": 1})
+    assert {thread for thread, call in calls if "notes-0.txt" in call} == {"autograd"}

@@ -3,6 +3,7 @@
 import pytest
 
 from tests import jobs, simgpu
+from tests.comparing import SAMPLES
 from tests.gpu_tests import gpu
 
 pytestmark = pytest.mark.skipif(
@@ -23,7 +24,7 @@ def test_tensor_and_pipeline_parallel(tmp_path):
     flags = ["--tensor-model-parallel-size", 2, "--pipeline-model-parallel-size", 2]
     step = waits(tmp_path, *flags, "--sequence-parallel")
     # The first stage sends and receives in 8 + 1 batches, for its 8 microbatches.
-    assert step["waits"] == {gpu.P2P: 9, gpu.GATE: 1} and step["runtime_waits"] == 10
+    assert step["waits"] == {gpu.P2P: 9, SAMPLES: 2, gpu.GATE: 1} and step["runtime_waits"] == 12
 
 
 def test_experts(tmp_path):

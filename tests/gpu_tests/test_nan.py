@@ -40,3 +40,15 @@ def test_on_one_rank_of_two(tmp_path, layers, layout):
 def test_while_graphs_replay(tmp_path, kind):
     what, flags = "loss 0 6 once", ["--cuda-graph-impl", kind, "--train-iters", 7]
     assert_stopped(plant(tmp_path, what, *flags, run=gpu.run, layers="engine"), what)
+
+
+@pytest.mark.skipif(not gpu.CHECKS_IN_GRAPHS, reason="needs Core 0.21")
+@pytest.mark.parametrize(
+    ("layers", "step"), [("local", 4), ("engine", 6)], ids=["capture", "replay"]
+)
+def test_in_a_graph_of_the_whole_step(tmp_path, layers, step):
+    flags = ["--cuda-graph-impl", "full_iteration", "--train-iters", 7, "--rerun-mode", "disabled"]
+    job = plant(tmp_path, f"graph 1 {step} always", *flags, run=gpu.run, layers=layers, ranks=2)
+    assert "CUDA graph capture done" in job.output
+    assert (job.codes, job.finite, len(job.losses)) == ([1, 1], [True, True], step - 1)
+    assert "Unexpected result nan" in job.outputs[1]

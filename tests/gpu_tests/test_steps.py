@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests import jobs
+from tests.comparing import SAMPLES
 from tests.gpu_tests import gpu
 
 CLIP = 0.05
@@ -60,7 +61,8 @@ def test_graphs_of_layers(tmp_path, layers, kind):
 )
 def test_a_graph_of_the_whole_step(tmp_path, layers, more):
     flags = [*BF16, *jobs.OVERLAP, "--cuda-graph-impl", "full_iteration", *more, "--train-iters", 7]
-    flags += ["--no-check-for-nan-in-loss-and-grad"]  # Megatron insists
+    if not gpu.CHECKS_IN_GRAPHS:
+        flags += ["--no-check-for-nan-in-loss-and-grad"]  # Megatron insists
     assert_one_wait(*compare(tmp_path, *flags, layers=layers, first_steady=5), microbatches=0)
 
 
@@ -94,12 +96,12 @@ def test_pipeline_parallel(tmp_path, layers):
     flags = [*BF16, "--pipeline-model-parallel-size", 2, "--train-iters", 5]
     stock, patched = compare(tmp_path, *flags, layers=layers, ranks=2)
     for before, after in zip(stock, patched, strict=True):
-        # Upstream synchronises after each batched transfer; docs/patches.md says why.
-        transfers = before[0]["waits"][gpu.P2P]
-        assert before[0]["runtime_waits"] > transfers + 3
+        # docs/patches.md lists what a pipeline keeps.
+        kept = {site: n for site, n in before[0]["waits"].items() if site in (gpu.P2P, SAMPLES)}
+        assert before[0]["runtime_waits"] > sum(kept.values()) + 3
         for step in after:
-            assert step["waits"] == {gpu.P2P: transfers, gpu.GATE: 1}
-            assert step["runtime_waits"] == transfers + 1
+            assert step["waits"] == kept | {gpu.GATE: 1}
+            assert step["runtime_waits"] == sum(kept.values()) + 1
 
 
 @pytest.mark.parametrize("layers", gpu.LAYERS)

@@ -1,4 +1,3 @@
-from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -19,9 +18,9 @@ def test_our_flags_leave_the_command_line_and_win_over_variables():
 
 def test_where_the_record_goes():
     default, explicit = parse([], {})[0], parse(["--hotpath-dir", "my run"], {})[0]
-    assert default.record_dir(Namespace(tensorboard_dir=None)) is None
-    assert default.record_dir(Namespace(tensorboard_dir="tb")) == Path("tb/hotpath")
-    assert explicit.record_dir(Namespace(tensorboard_dir="tb")) == Path("my run")
+    assert default.record_dir(None) is None
+    assert default.record_dir("tb") == Path("tb/hotpath")
+    assert explicit.record_dir("tb") == Path("my run")
 
 
 @pytest.mark.parametrize(

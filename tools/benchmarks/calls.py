@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from megatron import hotpath
-from megatron.hotpath.job import install as lifecycle
+from megatron.hotpath.base import cores
 
 ROUNDS = 15
 CHECKS = 106  # values checked in a step of the 8B example: 8 losses and 98 buckets
@@ -78,7 +78,7 @@ def main() -> None:
     )
     hotpath.install()
     with contextlib.redirect_stdout(sys.stderr):
-        version, _ = lifecycle.imported_megatron()
+        version, _ = cores.imported()
     hotpath.uninstall()
 
     print(f"Megatron Core {version}, torch {torch.__version__}\n")

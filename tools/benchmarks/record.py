@@ -61,9 +61,9 @@ def measure_recording(clock: DeviceClock | None) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as directory:
         start = Start(time=time.time(), first_step=1, rank=0, world_size=1)
         step_record._recorder = recorder = Recorder(Path(directory), start, clock)
-        phases.listeners.append(recorder)
+        phases.add(recorder)
         result = measure()
-        phases.listeners.remove(recorder)
+        phases.remove(recorder)
         step_record._recorder = None
         recorder.close()
         if Path(directory, file_name(0)).read_bytes().count(b"\n") != STEPS + 1:

@@ -17,7 +17,8 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from megatron.hotpath.formats.record import Counts, Spent, Start, Step, file_name
+from megatron.hotpath.formats.phases import PHASES
+from megatron.hotpath.formats.record import Counts, Start, Step, file_name
 
 STRAGGLER, LATE_US = 5, 80_000
 TARGET_SECONDS, TARGET_MB = 10, 1000
@@ -39,8 +40,9 @@ def write_record(directory: Path, ranks: int, steps: int) -> int:
         )
         entries: list[Start | Step] = [start]
         for step, row in enumerate(spent.tolist(), 1):
-            phases = Spent(*row)
-            waits = Spent(forward=800, pipeline=row[3], grad_sync=row[4], gate=row[5])
+            phases = tuple(row)
+            waiting = {"forward": 800, "pipeline": row[3], "grad_sync": row[4], "gate": row[5]}
+            waits = tuple(waiting.get(name, 0) for name in PHASES)
             entries.append(Step(step, 1.8e9 + step, phases, waits, counts, phases, waits))
         (directory / file_name(rank)).write_bytes(encoder.encode_lines(entries))
     return sum(path.stat().st_size for path in directory.iterdir())

@@ -5,6 +5,8 @@ import logging
 import warnings
 from collections.abc import Iterator
 
+from megatron.hotpath.base import cores
+
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
@@ -13,5 +15,7 @@ def quietly() -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
+    except AttributeError as error:
+        raise cores.explain(error) or error from None
     finally:
         logging.disable(before)

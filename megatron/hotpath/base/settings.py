@@ -23,10 +23,9 @@ class Settings:
     timers_interval: int | None = None
     given: frozenset[str] = frozenset()  # every flag the user gave, Megatron's included
 
-    def record_dir(self, args: Any) -> Path | None:
+    def record_dir(self, tensorboard_dir: str | None) -> Path | None:
         if self.dir is not None:
             return self.dir
-        tensorboard_dir = getattr(args, "tensorboard_dir", None)
         return Path(tensorboard_dir, "hotpath") if tensorboard_dir else None
 
 

@@ -3,11 +3,9 @@
 import importlib.metadata
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
-import sysconfig
 import tempfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron.hotpath.base.errors import UsageError
+from megatron.hotpath.doctor import dataset_helper
 from megatron.hotpath.vendoring import package, switch, upstream
 
 # Name -> the module whose import shows that it works.
@@ -60,6 +59,7 @@ class Megatron:
     switched_on: bool = False  # with the diff, so that any script runs patched
     has_training: bool = True
     helper_fault: str = ""  # why the datasets' C++ helper will not load or build
+    helper_fix: str = ""
 
 
 @dataclass(frozen=True)
@@ -131,6 +131,7 @@ def _megatron(location: Trial, patches: Trial) -> Megatron:
         switched_on = switch.is_on((core / "__init__.py").read_bytes())
     except UsageError:  # not even Python, as the failed import will say
         switched_on = False
+    helper_fault, helper_fix = dataset_helper.examine(core / "datasets")
     return Megatron(
         version=upstream.version(core.parents[1]),
         path=str(core),
@@ -138,17 +139,6 @@ def _megatron(location: Trial, patches: Trial) -> Megatron:
         installed_version=_installed_version("megatron-core"),
         switched_on=switched_on,
         has_training=has_training,
-        helper_fault=_helper_fault(core / "datasets"),
+        helper_fault=helper_fault,
+        helper_fix=helper_fix,
     )
-
-
-def _helper_fault(datasets: Path) -> str:
-    helper = datasets / f"helpers_cpp{sysconfig.get_config_var('EXT_SUFFIX')}"
-    if not (datasets / "Makefile").exists():
-        return "" if helper.exists() else f"there is no {helper}, and no Makefile to build it"
-    tools = ["make"] if helper.exists() else ["make", "g++", "python3-config"]
-    lacking = [tool for tool in tools if not shutil.which(tool)]
-    if not helper.exists():
-        lacking += [] if _installed_version("pybind11") else ["pybind11"]
-        lacking += [] if os.access(datasets, os.W_OK) else ["write permission"]
-    return f"start-up runs make in {datasets}, and lacks {', '.join(lacking)}" if lacking else ""

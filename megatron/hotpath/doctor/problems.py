@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from megatron.hotpath.base import cores
+from megatron.hotpath.base.cores import release
 from megatron.hotpath.doctor.filesystems import Cost
 from megatron.hotpath.doctor.machine import Machine
 
@@ -31,12 +33,6 @@ class Problem:
     fatal: bool = False  # a job would fail
 
 
-def _release(version: str) -> tuple[int, ...]:
-    """Major and minor, or () if unknown. NVIDIA's builds are pre-releases of what they name."""
-    match = re.match(r"(\d+)\.(\d+)", version)
-    return (int(match[1]), int(match[2])) if match else ()
-
-
 def find(machine: Machine, costs: Sequence[Cost]) -> list[Problem]:
     found = [*_libraries(machine), *_megatron(machine), *_gpus(machine), *_filesystems(costs)]
     if machine.megatron.error:
@@ -49,7 +45,7 @@ def find(machine: Machine, costs: Sequence[Cost]) -> list[Problem]:
 
 
 def _libraries(machine: Machine) -> Iterator[Problem]:
-    have, core = machine.libraries, _release(machine.megatron.version)
+    have, core = machine.libraries, release(machine.megatron.version)
     needed = _NEEDED | (
         {"triton": ("Megatron cannot be imported", True)} if core >= (0, 18) else {}
     )
@@ -73,16 +69,17 @@ def _libraries(machine: Machine) -> Iterator[Problem]:
             )
             yield Problem(f"broken-{name}", what, fix)
 
-    if _release(have["torch"].version) >= (2, 16):
-        what = f"torch {have['torch'].version} has no torch.jit.script, which Megatron imports."
-        yield Problem("new-torch", what, "pip install 'torch<2.16'", fatal=True)
+    if release(have["torch"].version) >= (2, 16) and () < core < (0, 21):
+        what = f"torch {have['torch'].version} has no torch.jit.script, which this Core imports."
+        fix = "Use Core 0.21 or later, or pip install 'torch<2.16'."
+        yield Problem("new-torch", what, fix, fatal=True)
     resiliency = have["nvidia-resiliency-ext"]
-    if core >= (0, 17) and () < _release(resiliency.version) < (0, 6):
+    if core >= (0, 17) and () < release(resiliency.version) < (0, 6):
         what = f"Core 0.17 and later refuse nvidia-resiliency-ext {resiliency.version}."
         fix = "pip uninstall nvidia-resiliency-ext, or upgrade it to 0.6."
         yield Problem("old-resiliency", what, fix, fatal=True)
     engine = have["transformer-engine"]
-    if engine.state == "ok" and () < _release(engine.version) < (2, 6):
+    if engine.state == "ok" and () < release(engine.version) < (2, 6):
         what = (
             f"Transformer Engine {engine.version} lacks make_weak_ref, so Megatron cannot use "
             "--cuda-graph-impl local or transformer_engine."
@@ -95,8 +92,8 @@ def _megatron(machine: Machine) -> Iterator[Problem]:
     megatron = machine.megatron
     if not megatron.path:
         return
-    if not (0, 16) <= _release(megatron.version) <= (0, 19):
-        what = f"hotpath is tested on Core 0.16 to 0.19, and this is {megatron.version}."
+    if not cores.OLDEST <= release(megatron.version) <= cores.NEWEST:
+        what = f"hotpath is tested on {cores.TESTED}, and this is {megatron.version}."
         yield Problem("untested-core", what, "Compare losses with --hotpath-disable all.")
     if megatron.installed_version and not megatron.installed_version.startswith(megatron.version):
         what = f"pip has Core {megatron.installed_version}, but {megatron.path} shadows it."
@@ -107,10 +104,9 @@ def _megatron(machine: Machine) -> Iterator[Problem]:
         yield Problem("no-training", what, "Train from a checkout, or upgrade megatron-core.")
     if megatron.helper_fault:
         what = f"The datasets' C++ helper cannot load: {megatron.helper_fault}."
-        fix = "Supply what it lacks, or run `hotpath vendor` again with this Python."
-        yield Problem("dataset-helper", what, fix, fatal=True)
+        yield Problem("dataset-helper", what, megatron.helper_fix, fatal=True)
     for patch in machine.patches:
-        if patch["state"] == "skipped":
+        if patch["state"] == "skipped" and megatron.has_training:
             what = f"The patch {patch['name']} cannot apply: {patch['detail']}."
             fix = "Training works without it. `hotpath patches` says what it would do."
             yield Problem("skipped-patch", what, fix)

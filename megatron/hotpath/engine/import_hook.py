@@ -6,6 +6,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from megatron.hotpath.base import console, cores
+
 
 class ImportHook:
     def __init__(self, watched: Collection[str], callback: Callable[[str], None]) -> None:
@@ -41,5 +43,10 @@ class _Loader:
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
+        try:
+            self._loader.exec_module(module)
+        except AttributeError as error:
+            if known := cores.explain(error):
+                console.stop(known)
+            raise
         self._callback(module.__name__)

@@ -1,5 +1,10 @@
-"""Applies each swap as soon as its module is imported, and undoes them all."""
+"""Applies each swap as soon as its module is imported, and undoes them all.
 
+A process may import several training loops and run one. So a swap that fails under one loop takes
+out only that loop's swaps at first, and the rest of its patch when that loop is chosen.
+"""
+
+import importlib
 import sys
 from collections.abc import Mapping, Sequence
 
@@ -8,28 +13,33 @@ from megatron.hotpath.engine.patch import CannotApply, NotNeeded, Patch, State, 
 from megatron.hotpath.engine.slot import Slot
 from megatron.hotpath.engine.usage import Usage
 
+_NO_LOOP = "no training loop that hotpath knows is in use"
+
 
 class Engine:
     def __init__(self, patches: Sequence[Patch], disabled: Mapping[str, str]) -> None:
         """`disabled` maps a patch's name to why it is off. Later patches wrap earlier ones."""
         self._patches = patches
         self._disabled = disabled
-        self._skipped: dict[str, str] = {}
-        self._not_needed: dict[Swap, str] = {}
+        self._loop: str | None = None
+        self._skipped: dict[tuple[str, str | None], str] = {}  # by patch and loop
+        self._unapplied: dict[Swap, str] = {}  # with the reason; their patches stay
         self._order = {swap: i for i, swap in enumerate(s for p in patches for s in p.swaps)}
+        self._loops = {swap.loop for swap in self._order if swap.loop}
         self._waiting = {s for p in patches if p.name not in disabled for s in p.swaps}
         self._slots: dict[str, Slot] = {}
         self._just_imported: set[str] = set()
         self._busy = False
         self._usage = Usage()
         watched = {swap.module for swap in self._waiting} | {p.after for p in patches if p.after}
-        self._hook = ImportHook(watched, self._on_import)
+        self._hook = ImportHook(watched | self._loops, self._on_import)
+        self._imported_before = set(filter(self._imported, watched))
 
     def install(self) -> None:
         sys.meta_path.insert(0, self._hook)
         for name in self._disabled:
-            self._skip_dependants(name, State.DISABLED)
-        self.apply_ready()
+            self._skip_dependants(name, State.DISABLED, None)
+        self._apply_ready()
 
     def uninstall(self) -> None:
         if self._hook not in sys.meta_path:
@@ -37,14 +47,40 @@ class Engine:
         sys.meta_path.remove(self._hook)
         self._waiting.clear()
         for slot in reversed(self._slots.values()):
-            slot.stack([], self._usage)
+            self._stack(slot, [])
         self._usage.close()
 
+    def choose(self, loop: str | None) -> None:
+        """Say which training loop this process runs."""
+        self._loop = loop
+        for patch in self._patches:
+            if why := self._skipped.get((patch.name, loop)):
+                self._skip(patch, why, None)
+
     def statuses(self) -> list[Status]:
-        self.apply_ready()
+        self._import_targets(self._loop)
         return [self._status(patch) for patch in self._patches]
 
-    def apply_ready(self) -> None:
+    def failures_under(self, loop: str) -> dict[str, str]:
+        """The patches that choosing that loop would take out, and why."""
+        self._import_targets(loop)
+        return {name: why for (name, under), why in self._skipped.items() if under == loop}
+
+    def _import_targets(self, loop: str | None) -> None:
+        """A target whose module has moved would otherwise be waited for until the job ends."""
+        self._apply_ready()
+        for patch in filter(self._may_begin, self._patches):
+            for swap in patch.swaps:
+                if swap in self._waiting and swap.loop in (None, loop):
+                    try:
+                        importlib.import_module(swap.module)
+                    except Exception as error:
+                        self._waiting.discard(swap)
+                        why = f"cannot import {swap.module}: {error!r}"
+                        self._give_up(patch, swap, why, harmless=swap.optional)
+        self._apply_ready()
+
+    def _apply_ready(self) -> None:
         if self._busy:  # a `replace` imported a watched module; the loop below will see it
             return
         self._busy = True
@@ -56,19 +92,23 @@ class Engine:
 
     def _on_import(self, name: str) -> None:
         self._just_imported.add(name)
-        self.apply_ready()
+        self._apply_ready()
 
     def _imported(self, name: str) -> bool:
         module = sys.modules.get(name)
         running = getattr(getattr(module, "__spec__", None), "_initializing", False)
         return module is not None and (not running or name in self._just_imported)
 
+    def _may_begin(self, patch: Patch) -> bool:
+        if patch.needs_loop and not (self._loop or any(map(self._imported, self._loops))):
+            return False
+        return patch.after is None or self._imported(patch.after)
+
     def _next_ready(self) -> tuple[Patch, Swap] | None:
-        for patch in self._patches:
-            if patch.after is None or self._imported(patch.after):
-                for swap in patch.swaps:
-                    if swap in self._waiting and self._imported(swap.module):
-                        return patch, swap
+        for patch in filter(self._may_begin, self._patches):
+            for swap in patch.swaps:
+                if swap in self._waiting and self._imported(swap.module):
+                    return patch, swap
         return None
 
     def _apply(self, patch: Patch, swap: Swap) -> None:
@@ -77,39 +117,68 @@ class Engine:
         try:
             swap.check(module)
             slot = self._slots.get(swap.target) or Slot(module, swap)
-            slot.stack(sorted([*slot.swaps, swap], key=self._order.__getitem__), self._usage)
+            self._stack(slot, sorted([*slot.swaps, swap], key=self._order.__getitem__))
             self._slots[swap.target] = slot
-        except NotNeeded as why:
-            self._not_needed[swap] = str(why)
-        except CannotApply as why:
-            self._skip(patch, str(why))
+        except (NotNeeded, CannotApply) as why:
+            self._give_up(patch, swap, str(why), harmless=isinstance(why, NotNeeded))
         except Exception as error:
             # We are inside someone's import, where an ImportError might be swallowed.
-            self._skip(patch, f"{swap.target}: {error!r}")
+            self._give_up(patch, swap, f"{swap.target}: {error!r}", harmless=False)
 
-    def _skip(self, patch: Patch, why: str) -> None:
-        self._skipped[patch.name] = why
-        self._waiting.difference_update(patch.swaps)
+    def _stack(self, slot: Slot, swaps: list[Swap]) -> None:
+        stale = slot.value
+        slot.stack(swaps, self._usage)
+        if slot.aliases and slot.value is not stale:
+            for other in self._slots.values():
+                if other is not slot and other.original is stale:
+                    other.rebase(slot.value, self._usage)
+
+    def _give_up(self, patch: Patch, swap: Swap, why: str, harmless: bool) -> None:
+        if harmless or swap.provides:
+            self._unapplied[swap] = why
+        else:
+            self._skip(patch, why, None if swap.loop == self._loop else swap.loop)
+
+    def _skip(self, patch: Patch, why: str, loop: str | None) -> None:
+        """Take out the patch's swaps for that loop, or with None, all of them."""
+        self._skipped.setdefault((patch.name, loop), why)
+        gone = {swap for swap in patch.swaps if loop in (None, swap.loop)}
+        self._waiting -= gone
         for slot in self._slots.values():
-            kept = [swap for swap in slot.swaps if swap not in patch.swaps]
-            if kept != slot.swaps:
-                slot.stack(kept, self._usage)
-        self._skip_dependants(patch.name, State.SKIPPED)
+            if gone.intersection(slot.swaps):
+                self._stack(slot, [swap for swap in slot.swaps if swap not in gone])
+        self._skip_dependants(patch.name, State.SKIPPED, loop)
 
-    def _skip_dependants(self, name: str, state: State) -> None:
+    def _skip_dependants(self, name: str, state: State, loop: str | None) -> None:
         for patch in self._patches:
-            if name in patch.requires and patch.name not in {*self._disabled, *self._skipped}:
-                self._skip(patch, f"needs {name}, which is {state}")
+            if name in patch.requires and patch.name not in self._disabled:
+                self._skip(patch, f"needs {name}, which is {state}", loop)
 
     def _status(self, patch: Patch) -> Status:
         if patch.name in self._disabled:
             return Status(patch, State.DISABLED, self._disabled[patch.name])
-        if patch.name in self._skipped:
-            return Status(patch, State.SKIPPED, self._skipped[patch.name])
-        unused = {swap: f"{swap.module} is not imported" for swap in self._waiting}
-        unused |= self._not_needed
-        applied = [swap for swap in patch.swaps if swap not in unused]
+        if why := self._skipped.get((patch.name, None)):
+            return Status(patch, State.SKIPPED, why)
+        if patch.needs_loop and self._loop is None:
+            return Status(patch, State.SKIPPED, _NO_LOOP)
+        swaps = [swap for swap in patch.swaps if swap.loop in (None, self._loop)]
+        if not swaps:
+            why = "this training loop does not have the fault" if self._loop else _NO_LOOP
+            return Status(patch, State.NOT_NEEDED, why)
+        if waiting := next((swap for swap in swaps if swap in self._waiting), None):
+            return Status(patch, State.SKIPPED, f"{patch.after or waiting.module} is not imported")
+        applied = [swap for swap in swaps if swap not in self._unapplied]
+        lost = [
+            f"without {swap.provides}: {self._unapplied[swap]}"
+            for swap in swaps
+            if swap.provides and swap in self._unapplied
+        ]
         if not applied:
-            return Status(patch, State.NOT_NEEDED, unused[patch.swaps[0]] if patch.swaps else "")
+            state = State.SKIPPED if lost else State.NOT_NEEDED
+            return Status(patch, state, self._unapplied[swaps[0]])
+        if patch.if_late and any(swap.module in self._imported_before for swap in applied):
+            lost.append(patch.if_late)
+        if self._loop is None and len(swaps) < len(patch.swaps):
+            lost.append(f"to Megatron Core alone: {_NO_LOOP}")
         calls = [self._usage.called[swap] for swap in applied if swap in self._usage.called]
-        return Status(patch, State.APPLIED, called=any(calls) if calls else None)
+        return Status(patch, State.APPLIED, "; ".join(lost), any(calls) if calls else None)

@@ -27,6 +27,9 @@ class Swap:
     needs: tuple[str, ...] = ()  # other qualnames that the module must have
     parameters: tuple[str, ...] = ()  # parameters that the original must have
     optional: bool = False  # some Megatrons have no such target, and that is fine
+    # If this is set, the patch stays when the swap cannot apply, and says that this is lost.
+    provides: str = ""
+    loop: str | None = None  # a training loop's module, if the swap matters only under that loop
     aliases: bool = True  # also replace the copies made by `from module import name`
 
     @property
@@ -63,6 +66,8 @@ class Patch:
     essential: bool = False  # Megatron does not start without it, so it cannot be disabled
     opt_in: bool = False  # off unless named in --hotpath-enable
     after: str | None = None  # a module to wait for, beside the targets' own
+    needs_loop: bool = False  # it does nothing unless a training loop that we know is running
+    if_late: str = ""  # what it cannot reach when its target was imported before it came
 
 
 class State(enum.StrEnum):

@@ -1,5 +1,6 @@
 """One patched attribute: its original, and the swaps stacked on it."""
 
+import inspect
 import itertools
 import operator
 import sys
@@ -17,29 +18,43 @@ class Slot:
         path, _, self._name = swap.qualname.rpartition(".")
         self._module = module
         self._owner = resolve(module, path)
-        # A class may hold a descriptor that getattr unwraps, or inherit the attribute.
         self._held = vars(self._owner).get(self._name, _INHERITED)
-        self._aliases = swap.aliases and self._owner is module
-        self._original = self._value = getattr(self._owner, self._name)
+        self.aliases = swap.aliases and self._owner is module
+        # Swaps get the function inside a class or static method, and their result goes in another.
+        found = inspect.getattr_static(self._owner, self._name, None)
+        self._kind = type(found) if isinstance(found, classmethod | staticmethod) else None
+        self.original = self.value = self._current()
         self.swaps: list[Swap] = []
+
+    def _current(self) -> Any:
+        if self._kind is None:
+            return getattr(self._owner, self._name)
+        found = inspect.getattr_static(self._owner, self._name)
+        return getattr(found, "__func__", found)
 
     def stack(self, swaps: list[Swap], usage: Usage) -> None:
         """Build on the original, innermost first. Nothing changes if a `replace` raises."""
-        value = self._original
+        value = self.original
         for swap in swaps:
             inner, value = value, swap.replace(value, self._module)
             if value is not inner:
                 usage.watch(swap, value)
         self.swaps = swaps
-        stale, self._value = self._value, value
+        stale, self.value = self.value, value
         # If someone has since wrapped ours, theirs stays.
-        if getattr(self._owner, self._name) is stale:
-            setattr(self._owner, self._name, value if swaps else self._held)
+        if self._current() is stale:
+            ours = self._kind(value) if self._kind else value
+            setattr(self._owner, self._name, ours if swaps else self._held)
             if vars(self._owner)[self._name] is _INHERITED:
                 delattr(self._owner, self._name)
-        if self._aliases and value is not stale:
+        if self.aliases and value is not stale:
             # A replacement that a patch defines at module level keeps its name there.
-            _sweep(stale, value, spare=None if stale is self._original else _home(stale))
+            _sweep(stale, value, spare=None if stale is self.original else _home(stale))
+
+    def rebase(self, original: Any, usage: Usage) -> None:
+        """This slot's name was imported from another slot, whose value has changed."""
+        self.original = self._held = original
+        self.stack(self.swaps, usage)
 
 
 def _home(value: Any) -> str | None:

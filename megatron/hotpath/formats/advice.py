@@ -1,8 +1,8 @@
 """Advice that several findings give. Each names everything that Megatron needs to accept it."""
 
 ASYNC_SAVE = (
-    "--async-save --use-persistent-ckpt-worker --async-strategy mcore "
-    "(Core 0.16 lacks the last flag, and nvidia-resiliency-ext 0.6 makes it needless)"
+    "--async-save --use-persistent-ckpt-worker (from Core 0.17 that needs "
+    "nvidia-resiliency-ext 0.6; up to Core 0.19, adding --async-strategy mcore does without)"
 )
 EXPANDABLE_SEGMENTS = (
     "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True "

@@ -16,7 +16,7 @@ Frame = tuple[str, str]  # file, function
 @dataclass(frozen=True)
 class KnownSite:
     cause: Cause
-    files: tuple[str, ...]  # path endings; several where Megatron has moved the code
+    files: tuple[str, ...]  # parts of a path; several where Megatron has moved the code
     functions: tuple[str, ...]
     purpose: str
     patch: str | None  # None: no patch removes it
@@ -34,7 +34,9 @@ class KnownSite:
 
 
 _RERUN = ("rerun_state_machine.py",)
-_TRAINING = ("training/training.py",)
+_TRAINING = ("training/training.py", "bridge/training/train.py")
+_BRIDGE_UTILS = "bridge/training/utils/train_utils.py"
+_OURS = "/".join(__name__.split(".")[:2]) + "/"
 
 SITES = (
     KnownSite(
@@ -68,8 +70,8 @@ SITES = (
     ),
     KnownSite(
         "file_io",
-        ("hotpath/recording/steps/writer.py",),
-        ("_run",),
+        (_OURS,),
+        ("_write_steps",),
         "hotpath writes its step record.",
         None,
         "Nothing to do: it has its own thread.",
@@ -121,9 +123,16 @@ SITES = (
     ),
     KnownSite(
         "host_sync",
-        ("training/utils.py", "utils/common_utils.py"),
+        ("training/utils.py", "utils/common_utils.py", _BRIDGE_UTILS),
         ("logical_and_across_model_parallel_group", "reduce_max_stat_across_model_parallel_group"),
         "A Python number goes to the GPU and back to be agreed across the model-parallel group.",
+        "step-tail",
+    ),
+    KnownSite(
+        "host_sync",
+        _TRAINING,
+        ("_get_samples_seen_in_iteration",),
+        "From Core 0.20, the last pipeline stage tells the others how many samples it saw.",
         "step-tail",
     ),
     KnownSite(
@@ -136,7 +145,7 @@ SITES = (
     ),
     KnownSite(
         "host_sync",
-        _TRAINING,
+        (*_TRAINING, _BRIDGE_UTILS),
         ("training_log",),
         "The loss is read back from the GPU for the log and for TensorBoard.",
         "late-logging",
@@ -158,7 +167,7 @@ SITES = (
     ),
     KnownSite(
         "host_sync",
-        ("dist_signal_handler.py",),
+        ("dist_signal_handler.py", "utils/sig_utils.py"),
         ("signals_received",),
         "With --exit-signal-handler, the ranks' signal flags are read after every step.",
         None,
@@ -173,9 +182,6 @@ SITES = (
         "An interleaved pipeline (--num-layers-per-virtual-pipeline-stage) does not batch them.",
     ),
 )
-
-# Frames that only pass a call on, and so do not count against `direct`.
-_PLUMBING = ("/torch/", "/hotpath/cpu/", "/hotpath/recording/")
 
 
 def explain(stack: Sequence[Frame], cause: Cause) -> KnownSite | None:
@@ -193,11 +199,11 @@ def explain(stack: Sequence[Frame], cause: Cause) -> KnownSite | None:
                 and name in site.functions
                 and (direct or not site.direct)
                 and not (patched and site.patch)
-                and any(f"/{file}".endswith(f"/{ending}") for ending in site.files)
+                and any(f"/{part}" in f"/{file}" for part in site.files)
             ):
                 return site
-        if file.endswith(".py") and not any(part in f"/{file}" for part in _PLUMBING):
+        if file.endswith(".py") and "/torch/" not in f"/{file}":  # torch only passes a call on
             direct = False
         # What a patch still does is not something that the patch would remove.
-        patched |= "/hotpath/patches/" in f"/{file}"
+        patched |= _OURS in file
     return None

@@ -2,7 +2,7 @@
 
 import collections
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from megatron.core import parallel_state as state
@@ -13,12 +13,15 @@ from megatron.training.utils import is_first_or_last_pipeline_stage
 # A blend adds `dataset_id`, which has no sequence to split.
 _KEYS = ("tokens", "position_ids", "attention_mask", "labels", "loss_mask")
 
-# The switch for packed sequences, which we do not use, is named differently in 0.18 and 0.19.
-_NOT_PACKED = {
-    name: False
-    for name in ("is_sft", "has_cu_seqlens")
-    if name in inspect.signature(utils.get_batch_on_this_tp_rank).parameters
-}
+
+def _unused_modes(function: Callable[..., Any]) -> dict[str, bool]:
+    """Packed sequences and varying context-parallel sizes, under each Core's names for them."""
+    names = {"is_sft", "has_cu_seqlens", "is_hybrid_cp", "dynamic_cp"}
+    return dict.fromkeys(names.intersection(inspect.signature(function).parameters), False)
+
+
+_TENSOR_MODES = _unused_modes(utils.get_batch_on_this_tp_rank)
+_CONTEXT_MODES = _unused_modes(utils.get_batch_on_this_cp_rank)
 
 
 def get_batch(loader: Iterator[dict[str, Any]], vp_stage: int | None) -> dict[str, Any]:
@@ -45,11 +48,10 @@ def get_batch(loader: Iterator[dict[str, Any]], vp_stage: int | None) -> dict[st
             micro_batch_size=args.micro_batch_size,
             create_attention_mask_in_dataloader=args.create_attention_mask_in_dataloader,
             cp_size=args.context_parallel_size,
-            is_hybrid_cp=False,
             mtp_on_this_rank=False,
-            **_NOT_PACKED,
+            **_TENSOR_MODES,
         )
     if args.context_parallel_size > 1:
         group = state.get_context_parallel_group()
-        batch |= utils.get_batch_on_this_cp_rank(batch, is_hybrid_cp=False, cp_group=group)
+        batch |= utils.get_batch_on_this_cp_rank(batch, cp_group=group, **_CONTEXT_MODES)
     return batch

@@ -5,7 +5,15 @@ import time
 from typing import Any
 
 from megatron.core.enums import ModelType
-from megatron.training import argument_utils, arguments, get_args, inprocess_restart, training
+from megatron.training import (
+    argument_utils,
+    arguments,
+    get_args,
+    global_vars,
+    initialize,
+    inprocess_restart,
+    training,
+)
 
 from megatron.hotpath.base import console
 from megatron.hotpath.base.errors import UsageError
@@ -20,7 +28,10 @@ _NOT_IMPLEMENTED = [
     "--sft",
     "--fim-data",
     "--dataloader-inter-document-masking",
+    "--use-varlen-dataset",
+    "--sequence-packing-scheduler",
     "--hybrid-context-parallel",
+    "--dynamic-context-parallel",
     "--hybrid-layer-pattern",
     "--hybrid-override-pattern",
     "--mtp-num-layers",
@@ -44,12 +55,17 @@ def _refuse(flags: list[str]) -> None:
         )
 
 
+_destinations: dict[str, str] = {}  # each such flag's name in `args`, which Cores have changed
+
+
 def _unimplemented(args: Any) -> list[str]:
-    return [flag for flag in _NOT_IMPLEMENTED if getattr(args, flag[2:].replace("-", "_"), None)]
+    return [flag for flag, name in _destinations.items() if getattr(args, name, None)]
 
 
 def _refuse_before_validation(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     """Validation would first send the user after that mode's other flags."""
+    known = parser._option_string_actions
+    _destinations.update({flag: known[flag].dest for flag in _NOT_IMPLEMENTED if flag in known})
     args, unknown = parser.parse_known_args()
     _refuse(_unimplemented(args) + [w for w in unknown if w.startswith(_MODELOPT_PREFIXES)])
     return parser
@@ -60,6 +76,21 @@ def _embedding_ranks(stages: list[int]) -> list[int]:
     return sorted({stages[0], stages[-1] if tied else stages[0]})
 
 
+def run_config(args: Any) -> Any:
+    """With the start-up that each Core leaves to the script."""
+    models = [argument_utils.gpt_config_from_args(args)] if _BUILDS_MODEL else []
+    data = {}
+    if hasattr(argument_utils, "gpt_data_config_from_args"):  # from Core 0.21
+        data["data_cfg"] = argument_utils.gpt_data_config_from_args(args)
+    config = argument_utils.pretrain_cfg_container_from_args(args, *models, **data)
+    if hasattr(global_vars, "set_run_config"):  # from Core 0.20
+        global_vars.set_run_config(config)
+        if not hasattr(initialize, "initialize_runtime_services"):  # Core 0.21 calls it there
+            global_vars.initialize_runtime_services(args, training=True)
+            argument_utils.resolve_tokenizer_vocab_size(config, args.padded_vocab_size)
+    return config
+
+
 def pretrain_gpt(started: float) -> None:
     training.set_startup_timestamps(program_start=started, main_entry=time.time())
     pretrain, store = inprocess_restart.maybe_wrap_for_inprocess_restart(training.pretrain)
@@ -68,9 +99,8 @@ def pretrain_gpt(started: float) -> None:
     )
     _refuse(_unimplemented(args))  # --use-checkpoint-args can bring more
 
-    models = [argument_utils.gpt_config_from_args(args)] if _BUILDS_MODEL else []
     pretrain(
-        argument_utils.pretrain_cfg_container_from_args(args, *models),
+        run_config(args),
         build_datasets,
         model_type=ModelType.encoder_or_decoder,
         forward_step_func=forward_step,

@@ -18,7 +18,7 @@ _FINITE_CHECKS = tuple(
     for kind, test in (("NaN", torch.isnan), ("Inf", torch.isinf))
 )
 _SPIKE_MESSAGE = "Spiky loss"
-_SPIKE_FACTOR = 10
+_SPIKE_FACTOR = 10  # where Megatron has no flag for it
 
 _stragglers = StragglerDetector()  # a singleton, idle without --log-straggler
 
@@ -29,9 +29,8 @@ def _check(loss: torch.Tensor) -> None:
         for test, message in _FINITE_CHECKS:
             machine.validate_result(loss, test, message)
     if args.check_for_spiky_loss:
-        spiky = functools.partial(
-            machine.is_unexpectedly_large, threshold=_SPIKE_FACTOR, context="loss"
-        )
+        factor = getattr(args, "spiky_loss_factor", _SPIKE_FACTOR)
+        spiky = functools.partial(machine.is_unexpectedly_large, threshold=factor, context="loss")
         machine.validate_result(loss, spiky, _SPIKE_MESSAGE, fatal=False)
 
 

@@ -12,8 +12,7 @@ from typing import Any
 
 from megatron.hotpath.base.errors import HotpathError, UsageError
 from megatron.hotpath.base.quiet import quietly
-from megatron.hotpath.engine import Engine, State
-from megatron.hotpath.job import install as lifecycle
+from megatron.hotpath.engine import Engine, State, current
 from megatron.hotpath.storage.dataset import Blend
 from megatron.hotpath.storage.page_cache import fetched_bytes
 from megatron.hotpath.storage.timing import Timing, emulate
@@ -108,7 +107,7 @@ def _apply_random_reads() -> None:
     from megatron.hotpath.job.patches.random_reads import PATCH
 
     # In a vendored tree, importing Megatron has installed it already.
-    if any(s.patch is PATCH and s.state is State.APPLIED for s in lifecycle.statuses()):
+    if any(s.patch is PATCH and s.state is State.APPLIED for s in current.statuses()):
         return
     engine = Engine([PATCH], {})
     engine.install()

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import sysconfig
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,10 +16,17 @@ FORMAT = 1
 type Hashes = dict[str, str]  # path from the tree's root -> SHA-256
 
 
+# What tools and file managers leave behind, and nobody's work. An editor's backup is not here.
+_LITTER = re.compile(
+    r"__pycache__|.*\.pyc|\.(mypy|ruff|pytest)_cache"
+    r"|\.DS_Store|\._.*|Thumbs\.db|[Dd]esktop\.ini|\.directory|\.nfs[0-9a-f]+"
+)
+
+
 def files_under(folder: Path) -> Iterator[Path]:
     for parent, folders, names in folder.walk():
-        folders[:] = set(folders) - {"__pycache__"}
-        yield from (parent / name for name in names)
+        folders[:] = [name for name in folders if not _LITTER.fullmatch(name)]
+        yield from (parent / name for name in names if not _LITTER.fullmatch(name))
 
 
 def digest(content: bytes) -> str:
@@ -56,9 +64,21 @@ def read(root: Path) -> dict[str, Any] | None:
         raise UsageError(f"{path} is damaged ({error!r}); restore it") from None
 
 
+def _only_line_ends_differ(path: Path, written: str | None) -> bool:
+    """As after a clone with core.autocrlf, which may convert either way."""
+    if not path.is_file():
+        return False
+    unix = path.read_bytes().replace(b"\r\n", b"\n")
+    return written in (digest(unix), digest(unix.replace(b"\n", b"\r\n")))
+
+
 def refuse_to_lose_edits(root: Path, folder: str, written: Hashes) -> None:
     """A file that is merely gone is no loss."""
-    edited = sorted(name for name, now in hashes(root, folder).items() if written.get(name) != now)
+    edited = sorted(
+        name
+        for name, now in hashes(root, folder).items()
+        if written.get(name) != now and not _only_line_ends_differ(root / name, written.get(name))
+    )
     if edited:
         more = f" and {len(edited) - 1} more" if edited[1:] else ""
         raise UsageError(

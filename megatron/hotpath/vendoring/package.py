@@ -22,6 +22,16 @@ sys.path.append(f"{__path__[0]}/_bundled")
 """
 
 
+# The tree's own .gitignore, such as Megatron-LM's, must hide none of our files from a commit.
+_GITIGNORE = "!*\n__pycache__/\n"
+
+
+def is_a_copy(folder: Path) -> bool:
+    """One that `hotpath vendor` made, and not pip's or a checkout of ours."""
+    init = folder / "__init__.py"
+    return init.is_file() and _FOOTER in init.read_text(errors="replace")
+
+
 def copy_hotpath(tree: Path) -> dict[str, str]:
     """Return the version of everything copied."""
     from packaging.requirements import Requirement  # `hotpath doctor` must start without it
@@ -30,6 +40,7 @@ def copy_hotpath(tree: Path) -> dict[str, str]:
     copy_package(SOURCE, target)
     init = target / "__init__.py"
     init.write_text(init.read_text().removesuffix(_FOOTER) + _FOOTER)
+    (target / ".gitignore").write_text(_GITIGNORE)
 
     bundled = target / "_bundled"
     shutil.rmtree(bundled, ignore_errors=True)  # there if we are ourselves such a copy

@@ -6,6 +6,7 @@ docstring or `__future__` import stays first. On upstream's trees the two give t
 
 import ast
 import codecs
+import contextlib
 import re
 from pathlib import Path
 
@@ -23,6 +24,7 @@ def _added_lines() -> list[bytes]:
 
 def _parse(source: bytes) -> ast.Module:
     try:
+        compile(source, TARGET, "exec", dont_inherit=True)  # which is stricter than the parser
         return ast.parse(source)
     except (SyntaxError, ValueError) as error:
         raise UsageError(f"{TARGET} is not valid Python: {error}") from None
@@ -55,7 +57,14 @@ def turned_on(source: bytes) -> bytes:
     newline = first[0] if (first := re.search(_LINE_END, body)) else b"\n"
     lines, at = body.splitlines(keepends=True), _header_length(source)
     lines[at:at] = [line + newline for line in _added_lines()]
-    return source.removesuffix(body) + b"".join(lines)
+    result = source.removesuffix(body) + b"".join(lines)
+    with contextlib.suppress(UsageError):
+        if is_on(result):  # so it compiles, and our lines are not inside a string or a bracket
+            return result
+    raise UsageError(
+        f"hotpath's lines do not fit after line {at} of {TARGET}; "
+        "start the statement that follows its docstring and __future__ imports on a new line"
+    )
 
 
 def turned_off(source: bytes) -> bytes:

@@ -4,7 +4,9 @@ import os
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from megatron.hotpath.base import cores
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.vendoring import manifest, package, switch, upstream
 from megatron.hotpath.vendoring.transaction import commit, stage_in
@@ -46,7 +48,7 @@ def write(root: Path) -> TreeChange:
         names += [] if os.path.lexists(root / upstream.LICENSE) else [licence]
         changed = _commit_differences(stage, root, names)
 
-    warnings = []
+    warnings = cores.warnings_for(versions["megatron-core"])
     if not (root / upstream.LICENSE).exists():
         warnings.append(f"this Megatron Core came with no licence file: see {root / licence}")
     if not (root / "megatron/training").is_dir():
@@ -56,7 +58,7 @@ def write(root: Path) -> TreeChange:
 
 def apply(root: Path) -> TreeChange:
     init = switch.turned_on(_read_init(root))
-    before = manifest.read(root)
+    before = _manifest_of_copy(root)
     versions = {"megatron-core": upstream.version(root)}
     ours = root / package.FOLDER
     installed_here = before is None and ours.exists() and ours.samefile(package.SOURCE)
@@ -76,18 +78,30 @@ def apply(root: Path) -> TreeChange:
             names = [manifest.NAME, package.FOLDER]
         _stage_init(stage, root, init)
         # The last name comes last and leaves first, so the switch never lacks the package.
-        return TreeChange(_commit_differences(stage, root, [*names, switch.TARGET]), versions)
+        changed = _commit_differences(stage, root, [*names, switch.TARGET])
+    return TreeChange(changed, versions, cores.warnings_for(versions["megatron-core"]))
 
 
 def revert(root: Path) -> TreeChange:
     init = switch.turned_off(_read_init(root))
     names = []
-    if before := manifest.read(root):
+    if before := _manifest_of_copy(root):
         manifest.refuse_to_lose_edits(root, package.FOLDER, before["files"])
         names += [package.FOLDER, manifest.NAME]
     with stage_in(root) as stage:
         _stage_init(stage, root, init)
         return TreeChange(_commit_differences(stage, root, [*names, switch.TARGET]))
+
+
+def _manifest_of_copy(root: Path) -> dict[str, Any] | None:
+    """None if the tree holds no copy of ours."""
+    found = manifest.read(root)
+    if found is None and package.is_a_copy(root / package.FOLDER):
+        raise UsageError(
+            f"{root / manifest.NAME} is missing, so your own changes to {package.FOLDER} cannot be "
+            "told from ours; restore it, or move that folder out of the tree and run this again"
+        )
+    return found
 
 
 def _read_init(root: Path) -> bytes:

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -9,7 +10,7 @@ import pytest
 
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.commands import doctor, main
-from megatron.hotpath.doctor import filesystems, problems
+from megatron.hotpath.doctor import dataset_helper, filesystems, problems
 from megatron.hotpath.doctor.machine import LIBRARIES, Library, Machine, Megatron, Trial
 from megatron.hotpath.reports import show
 from tests import venvs
@@ -39,6 +40,8 @@ OLD_CORE = {"version": "0.16.1", "installed_version": ""}
     [
         (node(), []),
         (node({"torch": Library("ok", "2.16.0a0")}), ["new-torch"]),
+        (node({"torch": Library("ok", "2.16.0")}, version="0.21.0", installed_version=""), []),
+        (node(version="0.22.0", installed_version=""), ["untested-core"]),
         (node(OLD_RESILIENCY), ["old-resiliency"]),
         (node(OLD_RESILIENCY | {"triton": Library("absent")}, **OLD_CORE), []),
         (node({"triton": Library("absent")}), ["no-triton"]),
@@ -122,3 +125,21 @@ def test_a_broken_numpy_is_named(tmp_path, flags):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (1, "")
     assert "numpy is broken" in done.stdout
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+def test_the_fix_for_a_missing_dataset_helper_builds_it(tmp_path):
+    datasets = tmp_path / "my checkout"
+    datasets.mkdir()
+    shutil.copy(venvs.SITE / "megatron/core/datasets/helpers.cpp", datasets)
+    fault, fix = dataset_helper.examine(datasets)
+    assert "no Makefile" in fault
+    venvs.run("bash", "-c", fix.partition("run: ")[2])
+    assert dataset_helper.examine(datasets) == ("", "")
+    venvs.run(sys.executable, "-c", "from helpers_cpp import build_blending_indices", cwd=datasets)
+
+
+def test_a_checkout_is_told_what_its_make_lacks(tmp_path, monkeypatch):
+    (tmp_path / "Makefile").touch()
+    monkeypatch.setenv("PATH", "")
+    assert dataset_helper.examine(tmp_path)[1] == "Install make, g++, python3-config on the nodes."

@@ -12,6 +12,14 @@ def greet(name):
 class Base:
     def inherited(self):
         return "base"
+    @classmethod
+    def named(cls):
+        return cls.__name__
+
+    @staticmethod
+    def plain(text):
+        return text
+
 class Child(Base):
     pass
 """,
@@ -111,7 +119,8 @@ def test_a_patch_that_fails_in_a_later_module_is_taken_out_whole_with_its_depend
         (adding("a", needs=("Base.absent",)), State.SKIPPED, "has no Base.absent"),
         (adding("a", parameters=("name", "colour")), State.SKIPPED, "takes no colour"),
         (adding("a", "toy_lib:absent", optional=True), State.NOT_NEEDED, "has no absent"),
-        (adding("a", "toy_other:other"), State.NOT_NEEDED, "toy_other is not imported"),
+        (adding("a", "toy_moved:other"), State.SKIPPED, "cannot import toy_moved"),
+        (adding("a", "toy_moved:other", optional=True), State.NOT_NEEDED, "cannot import"),
         (raising(NotNeeded("fixed upstream")), State.NOT_NEEDED, "fixed upstream"),
         (raising(CannotApply("too odd")), State.SKIPPED, "too odd"),
         (raising(ImportError("a bug")), State.SKIPPED, "a bug"),
@@ -145,3 +154,56 @@ def test_a_patch_can_wait_for_another_module(start):
     assert hello() == "x"
     importlib.import_module("toy_other")
     assert hello() == "xa"
+
+
+@pytest.mark.parametrize("owner", ["Base", "Child"])
+def test_class_and_static_methods_stay_what_they_are(start, owner):
+    lib = importlib.import_module("toy_lib")
+    before = dict(vars(getattr(lib, owner)))
+    swaps = (adding("!", f"toy_lib:{owner}.{name}") for name in ("named", "plain"))
+    engine = start(patch("a", *swaps))
+
+    class Grandchild(lib.Child):
+        pass
+
+    assert Grandchild.named() == Grandchild().named() == "Grandchild!"
+    assert Grandchild.plain("x") == Grandchild().plain("x") == "x!"
+    engine.uninstall()
+    assert dict(vars(getattr(lib, owner))) == before
+
+
+def test_a_patch_with_a_target_that_never_appears_is_taken_out(start):
+    engine = start(patch("a", adding("a"), adding("a", "toy_moved:other")))
+    assert hello() == "xa"
+    assert engine.statuses()[0].state is State.SKIPPED and hello() == "x"
+
+
+def test_a_patch_that_stays_without_a_part_says_which(start):
+    engine = start(patch("a", adding("a"), adding("a", "toy_lib:gone", provides="the encore")))
+    (status,) = engine.statuses()
+    assert (status.state, hello()) == (State.APPLIED, "xa")
+    assert status.detail == "without the encore: toy_lib has no gone"
+
+
+@pytest.mark.parametrize("imported_first", [False, True])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_swap_on_an_imported_name_wraps_the_swap_on_its_source(start, imported_first, order):
+    if imported_first:
+        hello()
+    on_the_copy = patch("a", adding("a", "toy_user:hello", aliases=False))
+    engine = start(*[on_the_copy, patch("b", adding("b"))][::order])
+    assert hello() == "xba"
+    engine.uninstall()
+    assert sys.modules["toy_user"].hello is sys.modules["toy_lib"].greet and hello() == "x"
+
+
+@pytest.mark.parametrize(
+    ("loop", "state", "greeting"),
+    [("toy_user", State.APPLIED, "xab"), ("toy_other", State.SKIPPED, "x")],
+)
+def test_a_failure_under_one_loop_costs_only_a_job_that_runs_it(start, loop, state, greeting):
+    loops = adding("b", loop="toy_user"), adding("c", "toy_other:gone", loop="toy_other")
+    engine = start(patch("a", adding("a"), *loops))
+    importlib.import_module("toy_other")
+    engine.choose(loop)
+    assert (engine.statuses()[0].state, hello()) == (state, greeting)

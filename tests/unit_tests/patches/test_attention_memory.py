@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from megatron.hotpath.job.patches.attention_memory import score_bytes
+from megatron.hotpath.job.hosts.megatron_lm.attention_memory import score_bytes
 
 RECIPE = {
     "num_layers": 32,

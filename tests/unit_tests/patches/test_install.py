@@ -4,17 +4,19 @@ import sys
 import pytest
 
 from megatron import hotpath
-from megatron.hotpath.base import settings
-from megatron.hotpath.engine import State
-from megatron.hotpath.job import install as lifecycle
+from megatron.hotpath.base import cores, settings
+from megatron.hotpath.engine import State, current
+from megatron.hotpath.job.hosts.common import banner
+from tests import jobs
 
 
-def test_the_core_patches_apply_and_none_is_skipped(megatron_with):
+def test_without_a_training_loop_only_the_cores_patches_claim_to_apply(megatron_with):
     with megatron_with():
-        assert lifecycle.imported_megatron()[0].startswith(os.environ.get("EXPECTED_CORE", "0."))
-        states = {status.patch.name: status.state for status in lifecycle.statuses()}
-    assert State.SKIPPED not in states.values()
-    for name in ("call-info", "nvtx-names", "nvtx-decorator", "deferred-checks", "grad-norm"):
+        assert cores.imported()[0] == os.environ.get("EXPECTED_CORE", jobs.INSTALLED)
+        states = {status.patch.name: status.state for status in current.statuses()}
+    skipped = {name for name, state in states.items() if state is State.SKIPPED}
+    assert skipped == {"grad-norm", "step-record", "audit"}
+    for name in ("call-info", "nvtx-names", "nvtx-decorator", "deferred-checks"):
         assert states[name] is State.APPLIED
 
 
@@ -32,10 +34,10 @@ def test_installing_twice_does_nothing_and_undo_restores_every_alias(megatron_wi
 
 def test_a_wanted_patch_that_cannot_apply_stops_the_run(megatron_with, monkeypatch, capsys):
     with megatron_with(disable="phases"):
-        lifecycle.stop_if_a_wanted_patch_is_skipped()
+        banner.announce(None)
         monkeypatch.setattr(settings, "current", settings.parse(["--nvtx-ranges"], {})[0])
         with pytest.raises(SystemExit, match="1"):
-            lifecycle.announce()
+            banner.announce(None)
         monkeypatch.undo()
     assert "--nvtx-ranges needs the patch nvtx-ranges" in capsys.readouterr().err
 

@@ -38,7 +38,7 @@ def every_form(utils):
         utils.nvtx_range_pop(**form)
 
 
-def test_names_equal_upstreams_with_no_stat(nvtx, monkeypatch):
+def test_names_equal_upstreams_with_no_stat(nvtx, core_minor, monkeypatch):
     outcome = {}
     for disable in ("all", ""):
         with nvtx(disable) as (utils, seen), monkeypatch.context() as spying:
@@ -46,7 +46,8 @@ def test_names_equal_upstreams_with_no_stat(nvtx, monkeypatch):
             spying.setattr(os, "stat", lambda *a, s=stats, f=stat, **k: s.append(a) or f(*a, **k))
             every_form(utils)
             outcome[disable] = (seen, len(stats))
-    assert outcome[""] == (outcome["all"][0], 0) and outcome["all"][1] >= 6
+    assert outcome[""] == (outcome["all"][0], 0)
+    assert (outcome["all"][1] >= 6) == (core_minor < 21)
     assert f"{__name__}.every_form.mlp" in outcome[""][0]
 
 

@@ -1,11 +1,14 @@
 """What the profiler patch does when there is nothing to profile, or nowhere to write."""
 
 from argparse import Namespace
+from unittest import mock
 
 import pytest
 import torch
 
-from megatron.hotpath.job.patches import profiler
+from megatron.hotpath.formats.phases import Phase
+from megatron.hotpath.job.hosts.common import profiler
+from megatron.hotpath.job.hosts.megatron_lm import MegatronLM
 from megatron.hotpath.job.step import phases
 
 
@@ -23,10 +26,12 @@ def train(fail_in=None, **changes):
     vars(args).update(profile_step_start=2, profile_step_end=4, iteration=0, train_iters=5)
     vars(args).update(tensorboard_dir=None, pytorch_profiler_collect_callstack=False)
     vars(args).update(changes)
-    with profiler._around_training(args):
+    host = MegatronLM()
+    answers = {"holders": lambda section: [args], "steps_done": lambda: args.iteration}
+    with mock.patch.multiple(host, **answers), profiler._profiling(host):
         for step in range(args.iteration + 1, args.train_iters + 1):
             phases.step = step
-            phases.run(phases.Phase.ITERATION, divmod, 1, step != fail_in)
+            phases.run(Phase.ITERATION, divmod, 1, step != fail_in)
     assert not torch.autograd._profiler_enabled()
 
 

@@ -177,3 +177,59 @@ def test_a_tree_that_fails_leaves_no_folder(tmp_path, site, vendor, monkeypatch)
     monkeypatch.setattr(package, "_BUNDLED", ("not-installed",))
     assert "not-installed" in vendor(tmp_path / "new" / "tree", code=1)
     assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize("mode", ["--apply", "--revert"])
+def test_litter_and_converted_line_ends_are_not_the_users_edits(fork, vendor, mode):
+    vendor("--apply", fork)
+    for path in filter(Path.is_file, fork.rglob("*")):
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    litter = (".DS_Store", "gpt/._main.py", "Thumbs.db", ".mypy_cache/3.12/x.json", "old.pyc")
+    venvs.write_files(fork / package.FOLDER, dict.fromkeys(litter, "x"))
+    assert package.FOLDER in vendor(mode, fork)["changed"]
+    assert (fork / package.FOLDER).exists() == (mode == "--apply")
+    assert switch.is_on((fork / switch.TARGET).read_bytes()) == (mode == "--apply")
+
+
+@pytest.mark.parametrize("mode", ["--apply", "--revert"])
+@pytest.mark.parametrize("run_from_the_tree", [False, True])
+def test_a_lost_manifest_is_no_success(fork, vendor, monkeypatch, mode, run_from_the_tree):
+    vendor("--apply", fork)
+    (fork / manifest.NAME).unlink()
+    before = snapshot(fork)
+    with monkeypatch.context() as inside:
+        if run_from_the_tree:
+            inside.setattr(package, "SOURCE", fork / package.FOLDER)
+        assert "is missing" in vendor(mode, fork, code=2)
+    assert snapshot(fork) == before
+    shutil.rmtree(fork / package.FOLDER)  # as it advises
+    assert vendor(mode, fork)["changed"]
+
+
+@pytest.mark.parametrize(
+    "source",
+    ['"""Doc."""; x = (\n1)\n', '"""Doc."""; x = """\n"""\n', '"""Doc."""; x = \\\n1\n'],
+)
+def test_a_file_that_our_lines_would_break_is_left_alone(fork, vendor, source):
+    (fork / switch.TARGET).write_text(source)
+    before = snapshot(fork)
+    assert "do not fit" in vendor("--apply", fork, code=2)
+    assert snapshot(fork) == before
+
+
+def test_a_commit_of_the_tree_holds_all_of_ours_whatever_it_ignores(fork, vendor):
+    venvs.write_files(package.SOURCE, {"runs/a.py": "", "slurm.py": ""})
+    (fork / ".gitignore").write_text("runs/\nslurm*\n*.pyc\n")
+    vendor("--apply", fork)
+    venvs.write_files(fork / package.FOLDER, {"runs/__pycache__/a.pyc": ""})
+    venvs.run("git", "init", cwd=fork)
+    seen = venvs.run("git", "ls-files", "-o", "--exclude-standard", package.FOLDER, cwd=fork)
+    written = json.loads((fork / manifest.NAME).read_text())["files"]
+    assert set(seen.stdout.split()) == {name for name in written if "_bundled" not in name}
+
+
+def test_a_core_newer_than_any_tested_gets_one_warning(fork, vendor):
+    assert vendor("--apply", fork)["warnings"] == []
+    (fork / "megatron/core/package_info.py").write_text("MAJOR = 0\nMINOR = 99\nPATCH = 0\n")
+    (warning,) = vendor("--apply", fork)["warnings"]
+    assert "0.99.0 is newer" in warning

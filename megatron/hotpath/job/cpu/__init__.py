@@ -10,6 +10,9 @@ import sys
 import warnings
 
 from megatron.hotpath.engine import Patch
+from megatron.hotpath.job.step import stacks
+
+stacks.leave_out(__file__)
 
 _GPU_LIBRARIES = (
     "transformer_engine",
@@ -34,12 +37,12 @@ def prepare() -> Patch:
         lambda record: "No CUDA runtime" not in record.getMessage()
     )
 
-    from megatron.hotpath.job.cpu import device, flags, generators, tensors
+    from megatron.hotpath.job.cpu import device, generators, tensors
 
     return Patch(
         name="cpu-device",
         reason="Megatron assumes CUDA everywhere; --hotpath-device cpu gives it stand-ins.",
-        swaps=(*device.SWAPS, *tensors.SWAPS, *generators.SWAPS, *flags.SWAPS),
+        swaps=(*device.SWAPS, *tensors.SWAPS, *generators.SWAPS),
         asked_by=("--hotpath-device",),
         essential=True,
         after="megatron.core",  # by then torch's own modules have taken the real functions

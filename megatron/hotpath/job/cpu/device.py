@@ -54,7 +54,7 @@ class Stream(contextlib.nullcontext[None]):
     wait_stream = wait_event = synchronize
 
 
-def _only_for(asker: str, target: str, answer: Any) -> Swap:
+def _only_for(asker: str | tuple[str, ...], target: str, answer: Any) -> Swap:
     """Everyone else, torch above all, must go on seeing no GPU."""
 
     def replace(original: Callable[..., Any], module: ModuleType) -> Callable[..., Any]:
@@ -94,9 +94,11 @@ _ANSWERS: dict[str, Any] = {
     "cudart": SimpleNamespace(cudaProfilerStart=_always(0), cudaProfilerStop=_always(0)),
 }
 
+_START_UP = ("megatron.training.initialize", "megatron.bridge.training.initialize")
+
 SWAPS = (
-    _only_for("megatron.training.initialize", "torch.cuda:is_available", True),
-    _only_for("megatron.training.initialize", "torch.cuda:device_count", 1),
+    _only_for(_START_UP, "torch.cuda:is_available", True),
+    _only_for(_START_UP, "torch.cuda:device_count", 1),
     # With a device, the loader's pinning thread takes batches from the workers. Without one, the
     # training thread would, and open a socket for every tensor.
     _only_for("torch.utils.data.dataloader", "torch.accelerator:is_available", True),

@@ -8,16 +8,15 @@ two states take turns in it.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from megatron.hotpath.base.wrapping import Function
 from megatron.hotpath.engine import Swap
 from megatron.hotpath.job.cpu.device import stand_in
-
-type Function = Callable[..., Any]
 
 HOST, DEVICE = "host", "device"
 

@@ -2,17 +2,15 @@
 
 import functools
 import sys
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from megatron.hotpath.base.wrapping import Function
 from megatron.hotpath.engine import Swap
 from megatron.hotpath.job.cpu import generators
 from megatron.hotpath.job.cpu.device import stand_in
-
-type Function = Callable[..., Any]
 
 _FACTORIES = ("tensor", "as_tensor", "arange", "linspace", "eye", "empty", "zeros", "ones", "full")
 _LIKE = ("empty_like", "zeros_like", "ones_like", "full_like")

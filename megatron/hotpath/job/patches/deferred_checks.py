@@ -13,16 +13,14 @@ a collective.
 """
 
 import functools
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from megatron.hotpath.base.wrapping import Function
 from megatron.hotpath.engine import Patch, Swap
 from megatron.hotpath.job.step.check_queue import FINITE_TESTS, CheckQueue, ranks_where
-
-type Function = Callable[..., Any]
 
 _MACHINE = "megatron.core.rerun_state_machine:RerunStateMachine"
 
@@ -44,7 +42,13 @@ def _validate(original: Function, module: ModuleType) -> Function:
     ) -> None:
         mode = self.mode
         # Evaluation and reruns have no gate of ours, and are checked on the spot.
-        if self.state is not initial_run or (mode is not validating and mode is not disabled):
+        # From Core 0.21, upstream collects the checks made during a CUDA graph's capture, and
+        # makes them again after each replay. Those are the ones that we queue.
+        if (
+            self.state is not initial_run
+            or (mode is not validating and mode is not disabled)
+            or getattr(self, "_captured_validation_calls", None) is not None
+        ):
             return original(self, result, rejection_func, message, *args, **kwargs)
         queue = _queue(self)
         check = (original, rejection_func, message, args, kwargs)

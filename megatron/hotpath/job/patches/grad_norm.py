@@ -12,16 +12,15 @@ Only Megatron's own `train_step` gets a `Late` norm. Any other caller of the opt
 
 import functools
 import inspect
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from megatron.hotpath.base.wrapping import Function
 from megatron.hotpath.engine import NotNeeded, Patch, Swap
+from megatron.hotpath.formats.phases import Phase
 from megatron.hotpath.job.step import host_order, late, phases
-
-type Function = Callable[..., Any]
 
 _CLIP_GRADS = "megatron.core.optimizer.clip_grads"
 _EPSILON = 1e-6  # what upstream adds to the norm before dividing
@@ -42,11 +41,7 @@ def _local_norm(module: ModuleType, grads: list[torch.Tensor]) -> torch.Tensor:
     if module.l2_norm_impl is not getattr(module, "local_multi_tensor_l2_norm", None):  # Apex
         overflow = late.on_device(0, torch.int32)
         return module.multi_tensor_applier(module.l2_norm_impl, overflow, [grads], False)[0]
-    norms = torch.stack([torch.linalg.vector_norm(grad) for grad in grads])
-    order = host_order.order_for(len(grads)) if norms.is_cuda else None
-    if order is None:  # on the host already, or one read where upstream has one per shard
-        return torch.norm(norms.cpu()).reshape(1).to(norms.device)
-    return host_order.norm(norms, order).reshape(1)
+    return host_order.combined(torch.stack([torch.linalg.vector_norm(grad) for grad in grads]))
 
 
 def _get_norm(original: Function, module: ModuleType) -> Function:
@@ -54,7 +49,7 @@ def _get_norm(original: Function, module: ModuleType) -> Function:
     def get_grad_norm_fp32(grads_for_norm: Any, *args: Any, **kwargs: Any) -> Any:
         if (
             _keeps_it_on_device(module)
-            or phases.Phase.OPTIMIZER not in phases.stack
+            or Phase.OPTIMIZER not in phases.stack
             or args
             or kwargs.keys() != {"grad_stats_parallel_group"}  # how Megatron asks for the 2-norm
             or not isinstance(grads_for_norm, list)
@@ -94,14 +89,14 @@ def _clip(original: Function, module: ModuleType) -> Function:
 def _chained_norm(original: Function, module: ModuleType) -> Function:
     uses = inspect.unwrap(module.ChainedOptimizer.step).__code__.co_names
     if "grad_norm_skip_threshold" not in uses or "isfinite" in uses:
-        raise NotNeeded("an infinite threshold is not compared with")
+        raise NotNeeded("this Core does not compare the norm with an infinite threshold")
 
     @functools.wraps(original)
     def get_grad_norm(self: Any) -> Any:
         norm = original(self)
         if (
             isinstance(norm, torch.Tensor)
-            and phases.Phase.OPTIMIZER in phases.stack
+            and Phase.OPTIMIZER in phases.stack
             and not torch.cuda.is_current_stream_capturing()
         ):
             return late.Late(norm)
@@ -128,4 +123,5 @@ PATCH = Patch(
         Swap("megatron.core.optimizer.optimizer:ChainedOptimizer.get_grad_norm", _chained_norm),
     ),
     requires=("phases",),
+    needs_loop=True,
 )

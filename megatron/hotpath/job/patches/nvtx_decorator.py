@@ -6,14 +6,12 @@ name mismatch on top of the real error (out of memory, say).
 """
 
 import functools
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from megatron.hotpath.base.wrapping import Function
 from megatron.hotpath.engine import Patch, Swap
 from megatron.hotpath.job.step import ranges
-
-type Function = Callable[..., Any]
 
 
 def _replace(original: Function, module: ModuleType) -> Function:
@@ -44,4 +42,5 @@ PATCH = Patch(
     name="nvtx-decorator",
     reason="nvtx_decorator never fires up to Core 0.17, and from 0.18 can bury an exception.",
     swaps=(Swap(f"{ranges.SWITCH_MODULE}:nvtx_decorator", _replace, needs=(ranges.SWITCH,)),),
+    if_late="installed after Megatron's import: what Core 0.17 or earlier decorated has no range",
 )

@@ -1,10 +1,10 @@
 """NVTX names without `inspect`.
 
-An unnamed push or pop names itself after its caller, through `inspect.getframeinfo` and
-`getmodule`: a `stat` each, 24 times per layer and microbatch. The caller's frame already holds
-both parts of the name. The strings are upstream's.
+Up to Core 0.20, an unnamed push or pop names itself after its caller through
+`inspect.getframeinfo` and `getmodule`: a `stat` each, 24 times per layer and microbatch. The
+caller's frame already holds both parts of the name. The strings are upstream's.
 
-Upstream also keeps one stack for all threads, and raises when a pop finds another name on top,
+Every Core also keeps one stack for all threads, and raises when a pop finds another name on top,
 as it does after any exception inside a layer. `ranges` keeps these balanced.
 """
 
@@ -76,7 +76,7 @@ def _pop(original: Any, module: ModuleType) -> Callable[..., None]:
 
 PATCH = Patch(
     name="nvtx-names",
-    reason="Every unnamed NVTX push and pop calls stat to learn its caller's name.",
+    reason="NVTX ranges share one stack across threads and, up to Core 0.20, call stat.",
     swaps=tuple(
         Swap(f"{ranges.SWITCH_MODULE}:{name}", replace, (ranges.SWITCH,), ("msg", "suffix"))
         for name, replace in (("nvtx_range_push", _push), ("nvtx_range_pop", _pop))

@@ -12,9 +12,8 @@ from typing import Any
 
 import torch
 
+from megatron.hotpath.base.wrapping import Function
 from megatron.hotpath.engine import NotNeeded, Patch, Swap
-
-type Function = Callable[..., Any]
 
 
 def _state_dict(original: Function) -> Function:

@@ -11,21 +11,21 @@ import importlib
 import shlex
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from threading import get_ident
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from megatron.hotpath.base import console, settings
+from megatron.hotpath.base import console
+from megatron.hotpath.base.wrapping import Function
 from megatron.hotpath.engine import Patch, Swap
-from megatron.hotpath.job.patches.step_phases import listening
+from megatron.hotpath.formats.phases import Phase
 from megatron.hotpath.job.step import phases
 
 if TYPE_CHECKING:
     from megatron.hotpath.job.recording.steps.recorder import Recorder
 
-type Function = Callable[..., Any]
 
 # Those that can block, or on NCCL run on the caller's stream. Their names vary with torch's age.
 _COLLECTIVES = (
@@ -48,15 +48,12 @@ _recorder: "Recorder | None" = None
 
 
 @contextlib.contextmanager
-def recording(args: Any) -> Iterator["Recorder | None"]:
+def recording(directory: Path, first_step: int) -> Iterator["Recorder"]:
     global _recorder
-    directory = settings.current.record_dir(args)
-    if directory is None:
-        yield None
-        return
-    _recorder = recorder = _make_recorder(directory.absolute(), args.iteration + 1)
+    _recorder = recorder = _make_recorder(directory.absolute(), first_step)
     try:
-        yield recorder
+        with phases.heard_by(recorder):
+            yield recorder
     finally:
         _recorder = None
         recorder.close()
@@ -152,28 +149,21 @@ def _start_param_sync(original: Function, module: ModuleType) -> Function:
     return start_param_sync
 
 
-def _finalize_save(original: Function, module: ModuleType) -> Function:
-    """The stall that ends an asynchronous save is the checkpoint's too."""
-
-    @functools.wraps(original)
-    def maybe_finalize_async_save(*args: Any, **kwargs: Any) -> Any:
-        recorder = _recorder
-        if recorder is None or not module.get_args().async_save:
-            return original(*args, **kwargs)
-        recorder.enter(phases.Phase.CHECKPOINT)
-        try:
-            return original(*args, **kwargs)
-        finally:
-            recorder.exit(phases.Phase.CHECKPOINT)
-
-    return maybe_finalize_async_save
+def as_checkpoint(function: Function, *args: Any, **kwargs: Any) -> Any:
+    """Call it, and record its time as the checkpoint's, with no NVTX range or other listener."""
+    if (recorder := _recorder) is None:
+        return function(*args, **kwargs)
+    recorder.enter(Phase.CHECKPOINT)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        recorder.exit(Phase.CHECKPOINT)
 
 
 PATCH = Patch(
     name="step-record",
     reason="Records each rank's phases and waits in every step, for `hotpath report`.",
     swaps=(
-        listening(recording),
         _wait_in("Work.wait"),
         _wait_in("ProcessGroup.broadcast", rare=True),  # how a batch reaches its tensor group
         *(_wait_in(f"ProcessGroup.{name}", optional=True) for name in _COLLECTIVES),
@@ -181,15 +171,10 @@ PATCH = Patch(
             "megatron.core.distributed.param_and_grad_buffer:"
             "_ParamAndGradBucketGroup.start_param_sync",
             _start_param_sync,
-            optional=True,
-        ),
-        Swap(
-            "megatron.training.async_utils:maybe_finalize_async_save",
-            _finalize_save,
-            needs=("get_args",),
-            optional=True,
+            provides="waits for parameter gathers",
         ),
     ),
     requires=("phases",),
     asked_by=("--hotpath-dir",),
+    needs_loop=True,
 )

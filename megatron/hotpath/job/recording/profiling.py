@@ -1,11 +1,11 @@
 """Runs torch's profiler, or tells nsys to run, in exactly the steps that Megatron's flags name."""
 
 import contextlib
-import importlib
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.autograd.profiler import record_function
@@ -15,14 +15,28 @@ from megatron.hotpath.formats.phases import Phase
 from megatron.hotpath.job.step import phases, ranges
 
 
-def window(args: Any) -> range:
-    """In the log's numbers: Megatron's flags count from 0, and leave out the end."""
-    return range(args.profile_step_start + 1, args.profile_step_end + 1)
+@dataclass(frozen=True)
+class Profile:
+    """What Megatron's profiler settings ask for."""
+
+    tool: Literal["torch", "nsys"] | None
+    steps: range  # as in the log: Megatron's settings count from 0, and leave out the end
+    ranks: Sequence[int] = ()  # none means all
+    nvtx_ranges: bool = False  # switch them on in those steps only
+    shapes: bool = False
+    stacks: bool = False
+    chakra: bool = False
+    tensorboard_dir: str | None = None
+    inside_tensorboard_dir: bool = False  # where Core 0.16 puts its traces
+
+    @property
+    def on_this_rank(self) -> bool:
+        return bool(self.tool) and (not self.ranks or torch.distributed.get_rank() in self.ranks)
 
 
 class Nsys:
-    def __init__(self, args: Any) -> None:
-        self._shapes = getattr(args, "record_shapes", True)  # not a choice before Core 0.18
+    def __init__(self, wanted: Profile) -> None:
+        self._shapes = wanted.shapes
         self._undo = contextlib.ExitStack()
 
     def prepare(self) -> None:
@@ -42,23 +56,23 @@ class Nsys:
 
 
 class Torch:
-    def __init__(self, args: Any) -> None:
-        self._args = args
+    def __init__(self, wanted: Profile) -> None:
+        self._wanted = wanted
         self._rank = torch.distributed.get_rank()
-        self._beside = Path(args.tensorboard_dir, "..") if args.tensorboard_dir else Path()
+        self._beside = Path(wanted.tensorboard_dir, "..") if wanted.tensorboard_dir else Path()
         self._profile: Any = None
 
     def prepare(self) -> None:
         """A step early where there is one, since the first step under CUPTI is slow."""
         if self._profile is not None:
             return
-        args, observer = self._args, None
-        if getattr(args, "pytorch_profiler_collect_chakra", False):
+        observer = None
+        if self._wanted.chakra:
             path = self._file("chakra")
             observer = torch.profiler.ExecutionTraceObserver().register_callback(str(path))
-        self._profile = torch.profiler.profile(  # before Core 0.17, both are always on
-            record_shapes=getattr(args, "pytorch_profiler_collect_shapes", True),
-            with_stack=getattr(args, "pytorch_profiler_collect_callstack", True),
+        self._profile = torch.profiler.profile(
+            record_shapes=self._wanted.shapes,
+            with_stack=self._wanted.stacks,
             execution_trace_observer=observer,
         )
         self._profile.prepare_trace()
@@ -87,17 +101,17 @@ class Torch:
         return (self._beside / folder).resolve() / f"rank-{self._rank}.json.gz"
 
     def _export(self, profile: Any, steps: range) -> None:
-        args = self._args
-        if args.tensorboard_dir and not hasattr(args, "pytorch_profiler_collect_callstack"):
-            folder = args.tensorboard_dir  # where Core 0.16 puts it
+        wanted = self._wanted
+        if wanted.tensorboard_dir and wanted.inside_tensorboard_dir:
+            folder = wanted.tensorboard_dir
             torch.profiler.tensorboard_trace_handler(folder)(profile)
         else:
             path = self._file("torch_profile")
-            if steps.start > window(args).start and path.exists():  # the window's earlier part
+            if steps.start > wanted.steps.start and path.exists():  # the window's earlier part
                 path.rename(self._file(f"torch_profile_before_{steps.start - 1}"))
             profile.export_chrome_trace(str(path))
             folder = str(path.parent)
-        if self._rank == min(args.profile_ranks, default=0):
+        if self._rank == min(wanted.ranks, default=0):
             console.warn(
                 f"profiled iterations {steps[0]}-{steps[-1]}. "
                 f"To read the trace: hotpath trace {shlex.quote(folder)}"
@@ -105,12 +119,12 @@ class Torch:
 
 
 class ProfileWindow(phases.Listener):
-    """Must be the first listener, so that the others' ranges lie inside the capture."""
+    order = phases.Order.PROFILER
 
-    def __init__(self, args: Any) -> None:
-        self._profiler = Torch(args) if args.use_pytorch_profiler else Nsys(args)
-        self._steps = window(args)
-        self._nvtx = getattr(args, "nvtx_ranges", False)
+    def __init__(self, wanted: Profile) -> None:
+        self._profiler = Torch(wanted) if wanted.tool == "torch" else Nsys(wanted)
+        self._steps = wanted.steps
+        self._nvtx = wanted.nvtx_ranges
         self._first: int | None = None  # set while capturing
         self._labels: list[list[Any]] = []
 
@@ -122,7 +136,7 @@ class ProfileWindow(phases.Listener):
                 torch.cuda.synchronize()  # or the step before would leave kernels in the trace
                 self._profiler.start()
                 self._first = phases.step
-                self.switch_nvtx(True)
+                self._switch_nvtx(True)
         names = [] if self._first is None else self._profiler.labels(phase)
         self._labels.append([record_function(name).__enter__() for name in names])
 
@@ -132,14 +146,14 @@ class ProfileWindow(phases.Listener):
         if phase is Phase.ITERATION and phases.step == self._steps[-1]:
             self.close()
 
-    def switch_nvtx(self, on: bool) -> None:
+    def _switch_nvtx(self, on: bool) -> None:
         if self._nvtx:
-            importlib.import_module(ranges.SWITCH_MODULE).configure_nvtx_profiling(on)
+            ranges.switch(on)
 
     def close(self) -> None:
         first, self._first = self._first, None
         if first is not None:
-            self.switch_nvtx(False)
+            self._switch_nvtx(False)
         try:
             self._profiler.finish(range(0) if first is None else range(first, phases.step + 1))
         except (OSError, RuntimeError) as error:  # must not end training, nor hide why it ended
@@ -147,12 +161,6 @@ class ProfileWindow(phases.Listener):
 
 
 @contextlib.contextmanager
-def profiling(args: Any) -> Iterator[None]:
-    listener = ProfileWindow(args)
-    listener.switch_nvtx(ranges.enabled())  # the ranges' listener joins now, and so behind ours
-    phases.listeners.insert(0, listener)
-    try:
+def profiling(wanted: Profile) -> Iterator[None]:
+    with contextlib.closing(ProfileWindow(wanted)) as window, phases.heard_by(window):
         yield
-    finally:
-        phases.listeners.remove(listener)
-        listener.close()

@@ -16,7 +16,9 @@ from torch.autograd import profiler
 
 from megatron.hotpath.job.recording.timers import events
 from megatron.hotpath.job.recording.timers.timer import Timer, on_gpu
-from megatron.hotpath.job.step import ranges
+from megatron.hotpath.job.step import ranges, stacks
+
+stacks.leave_out(__file__)
 
 timers: dict[str, Timer] = {}
 

@@ -51,3 +51,11 @@ def order_for(length: int) -> Order | None:
             if torch.equal(norm(trials, order), expected):
                 return order
     return None
+
+
+def combined(norms: torch.Tensor) -> torch.Tensor:
+    """The norm of these norms, as a tensor of one element on their device."""
+    order = order_for(len(norms)) if norms.is_cuda else None
+    if order is None:  # on the host already, or one read where upstream has one per shard
+        return torch.norm(norms.cpu()).reshape(1).to(norms.device)
+    return norm(norms, order).reshape(1)

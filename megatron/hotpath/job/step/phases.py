@@ -1,17 +1,35 @@
-"""The parts of a training step, and who wants to hear of them.
+"""The phases of the step under way, and who wants to hear of them.
 
-The `phases` patch reports them from Megatron's loop. NVTX ranges, the step record, timers and the
-audit all listen here, so each of Megatron's functions is wrapped once.
+The `phases` patch reports them from the training loop. NVTX ranges, the step record, the profiler
+and the audit all listen here, so each of Megatron's functions is wrapped once.
 """
 
-from collections.abc import Callable
+import bisect
+import contextlib
+import enum
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from megatron.hotpath.formats.phases import Phase
+from megatron.hotpath.job.step import stacks
+
+stacks.leave_out(__file__)
+
+
+class Order(enum.IntEnum):
+    """Listeners hear of a phase's beginning in this order, and of its end in the reverse."""
+
+    PROFILER = enum.auto()  # so that its capture holds the others' ranges
+    RANGES = enum.auto()
+    FIRST_STEPS = enum.auto()
+    AUDIT = enum.auto()
+    RECORD = enum.auto()  # so that a step's time leaves out what the others print or export
 
 
 class Listener:
     """All calls come on the training thread, properly nested, even when a phase raises."""
+
+    order: Order
 
     def enter(self, phase: Phase) -> None:
         pass
@@ -26,6 +44,25 @@ step = 0  # the iteration under way or last begun, numbered from 1 as in Megatro
 
 # Who heard each open phase begin, so that a listener may come or go at any moment.
 _audiences: list[list[Listener]] = []
+
+
+def add(listener: Listener) -> None:
+    if listener not in listeners:
+        bisect.insort(listeners, listener, key=lambda each: each.order)
+
+
+def remove(listener: Listener) -> None:
+    if listener in listeners:
+        listeners.remove(listener)
+
+
+@contextlib.contextmanager
+def heard_by(listener: Listener) -> Iterator[None]:
+    add(listener)
+    try:
+        yield
+    finally:
+        remove(listener)
 
 
 def enter(phase: Phase) -> None:

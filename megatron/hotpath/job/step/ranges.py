@@ -4,6 +4,7 @@ NVTX keeps a stack per thread, so we do too. A range is closed if and only if it
 whatever the switch says by then, and closing one closes any that an exception left open inside it.
 """
 
+import importlib
 import sys
 import threading
 from collections.abc import Callable
@@ -17,6 +18,10 @@ SWITCH_MODULE = "megatron.core.utils"
 
 def enabled() -> bool:
     return getattr(sys.modules.get(SWITCH_MODULE), SWITCH, False)
+
+
+def switch(on: bool) -> None:
+    importlib.import_module(SWITCH_MODULE).configure_nvtx_profiling(on)
 
 
 def _package() -> Any:

@@ -5,7 +5,8 @@ from typing import Any
 
 
 def describe(survey: dict[str, Any]) -> str:
-    lines = ["Megatron Core {version} from {path}\n".format(**survey["megatron"])]
+    lines = ["Megatron Core {version} from {path}".format(**survey["megatron"])]
+    lines.append(f"Training loops: {', '.join(survey['hosts']) or 'none'}\n")
     for patch in survey["patches"]:
         text = patch["reason"] + (f" ({patch['detail']})" if patch["detail"] else "")
         head = f"{patch['name']:<18}{patch['state']:<12}"

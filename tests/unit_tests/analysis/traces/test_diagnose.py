@@ -1,5 +1,4 @@
 import pytest
-
 from tests.unit_tests.traces.builders import (
     ALL_REDUCE,
     BACKGROUND_TID,

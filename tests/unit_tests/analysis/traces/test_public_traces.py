@@ -4,7 +4,6 @@ import csv
 from pathlib import Path
 
 import pytest
-
 from tests.unit_tests.traces.builders import NODE, blamed, run_json
 
 TRACES = Path(__file__).resolve().parents[4] / "shared" / "traces"

@@ -5,7 +5,6 @@ import sys
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from time import perf_counter
 from types import FrameType
 from typing import NamedTuple
@@ -14,18 +13,12 @@ import torch
 
 from megatron.hotpath.formats.known_sites import Cause
 from megatron.hotpath.formats.phases import Phase
-from megatron.hotpath.job.step import phases
+from megatron.hotpath.job.step import phases, stacks
 
 MAX_PATHS = 3  # kept per site: a loader may open a new file each time
 
-_HERE = str(Path(__file__).parent)
-# Frames that stand between a caller and its callee, and tell the reader nothing.
+# Others' frames that stand between a caller and its callee, and tell the reader nothing.
 _WRAPPERS = (
-    _HERE,
-    "/hotpath/cpu/",
-    "/hotpath/phases.py",
-    "/hotpath/patches/step_phases.py",
-    "/hotpath/recording/region.py",
     "/torch/nn/modules/module.py",
     "/torch/overrides.py",
     "/torch/utils/_contextlib.py",
@@ -62,11 +55,11 @@ def _stack(frame: FrameType | None) -> tuple[Frame, ...]:
         file, function = frame.f_code.co_filename, frame.f_code.co_qualname
         if file.startswith("<frozen importlib"):  # an import is one site, however deep it goes
             frames = [Frame("<import>", 0, "import")]
-        elif not any(part in file for part in _WRAPPERS):
+        elif not any(part in file for part in (*stacks.passing_on, *_WRAPPERS)):
             # A schedule runs its first and last microbatches from lines of their own.
             schedule = frames and function.startswith("forward_backward_")
             frames.append(Frame(file, 0 if schedule else frame.f_lineno, function))
-            if function == "train" and file.endswith("/training.py"):
+            if function == "train" and "/megatron/" in file:
                 break
         frame = frame.f_back
     return tuple(reversed(frames))

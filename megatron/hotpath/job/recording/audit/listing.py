@@ -6,16 +6,16 @@ from collections.abc import Iterator, Mapping
 
 from megatron.hotpath.base.text import name_numbers, one_line
 from megatron.hotpath.formats import known_sites
+from megatron.hotpath.job.recording import timers
 from megatron.hotpath.job.recording.audit.ledger import MAX_PATHS, Frame, Site, Tally
+from megatron.hotpath.job.step import check_queue
 
 _DEPTH = 14  # frames shown, innermost
 _DEPTH_IN_BACKGROUND = 4
 _LIBRARY = re.compile(r".*/(?:(?:site|dist)-packages/|lib/python[\d.]+/|(?=megatron/))")
-_TIMERS = "Timers are read, and compared across ranks, in the steps that print them."
-_OURS = {  # by a part of the file's path or of the function's name
-    "/hotpath/recording/timers/": _TIMERS,
-    "_with_agreed_names": _TIMERS,
-    "/hotpath/check_queue.py": "The one read that a step needs: it keeps a NaN from the weights.",
+_OURS = {  # by the beginning of a file's path
+    timers.__path__[0]: "Timers are read, and compared across ranks, in the steps that print them.",
+    check_queue.__file__: "The one read that a step needs: it keeps a NaN from the weights.",
 }
 
 type ByRank = dict[int, Tally]
@@ -75,7 +75,7 @@ def _show(frame: Frame) -> str:
 
 def _explain(site: Site, states: Mapping[str, str]) -> str | None:
     for part, purpose in _OURS.items():
-        if any(part in frame.file or part in frame.function for frame in site.stack):
+        if any(frame.file.startswith(part) for frame in site.stack):
             return purpose
     known = known_sites.explain([(frame.file, frame.function) for frame in site.stack], site.cause)
     if known is None:

@@ -8,8 +8,8 @@ from typing import Any
 import torch.distributed as dist
 
 from megatron.hotpath.base import console, settings
+from megatron.hotpath.engine import current
 from megatron.hotpath.formats.phases import Phase
-from megatron.hotpath.job import install as lifecycle
 from megatron.hotpath.job.recording.audit import calls, listing, waits
 from megatron.hotpath.job.recording.audit.ledger import Ledger
 from megatron.hotpath.job.step import phases
@@ -31,6 +31,8 @@ def watching(gpu: bool) -> Iterator[Ledger]:
 
 
 class AuditWindow(phases.Listener):
+    order = phases.Order.AUDIT
+
     def __init__(self, steps: range) -> None:
         self._steps = steps
         self._gpu = settings.current.device == "cuda"
@@ -49,8 +51,7 @@ class AuditWindow(phases.Listener):
             self.close()
 
     def close(self) -> None:
-        if self in phases.listeners:
-            phases.listeners.remove(self)
+        phases.remove(self)
         ledger, self._ledger = self._ledger, None
         if ledger is None:
             return
@@ -63,6 +64,6 @@ class AuditWindow(phases.Listener):
         else:  # the job is ending, perhaps on this rank alone: a collective could hang
             ranks = {dist.get_rank(): own}
         if dist.get_rank() == 0:
-            states = {status.patch.name: str(status.state) for status in lifecycle.statuses()}
+            states = {status.patch.name: str(status.state) for status in current.statuses()}
             steps = range(self._first, phases.step + 1)
             console.say("\n".join(listing.lines(ranks, steps, states, self._gpu)))

@@ -8,7 +8,7 @@ Reading them is free. A tensor from before the audit is taken to be on the devic
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -17,10 +17,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from megatron.hotpath.base.wrapping import Function
+from megatron.hotpath.formats.phases import Phase
 from megatron.hotpath.job.recording.audit.ledger import Ledger
-from megatron.hotpath.job.step import late, phases
-
-type Function = Callable[..., Any]
+from megatron.hotpath.job.step import host_order, late, phases
 
 _READS = {
     *("item", "tolist", "is_nonzero", "equal", "allclose", "__contains__", "__repr__"),
@@ -36,7 +36,7 @@ _HOST_CODE = (
     "/torch/optim/",  # step counters
     "/torch/utils/data/",
     "/tensor_parallel/random.py",  # the state of the CPU's generator
-    "/hotpath/patches/grad_norm.py",  # it asks `is_cuda`, and so takes another branch here
+    host_order.__file__,  # it asks `is_cuda`, and so takes another branch here
 )
 # Equal to "cpu", but not the object that a program's own "cpu" is.
 _THE_DEVICE = "".join(("c", "pu"))
@@ -48,7 +48,7 @@ def _is_host(device: Any) -> bool:
 
 
 def _in_host_code() -> bool:
-    if phases.Phase.DATA in phases.stack:
+    if Phase.DATA in phases.stack:
         return True
     frame = sys._getframe()
     while frame.f_back and (frame.f_code.co_filename == __file__ or _is_dispatch(frame)):

@@ -24,6 +24,8 @@ _ITERATION, _GATE = Phase.ITERATION, Phase.GATE  # an enum's members are slow to
 class Recorder(phases.Listener):
     """Make and use it on the training thread."""
 
+    order = phases.Order.RECORD
+
     def __init__(
         self,
         directory: Path,

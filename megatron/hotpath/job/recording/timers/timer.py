@@ -129,7 +129,7 @@ class Timer:
         return {**vars(self), "_mark": None, "_unsettled": deque(), "_before_origin": 0}
 
     def _latest_reset(self) -> float:
-        """Megatron's `write` never resets, and counts from the reset that its `log` made."""
+        """Megatron calls `write` with reset=False and then `log`, which resets for both."""
         resets = [at for who, at in self._taken.items() if who.training_log == reader.training_log]
         return resets[-1] if resets else self._origin
 

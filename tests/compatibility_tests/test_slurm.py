@@ -62,4 +62,6 @@ def test_the_storage_job_measures(cluster, tmp_path):
     )
     assert state["JobState"] == "COMPLETED", output[-4000:]
     summary = json.loads((tmp_path / f"runs/job-{state['JobId']}/storage.json").read_text())
-    assert 0 < summary["au_percent"] <= 100
+    assert summary["dataset_bytes"] == 1_000_000 and summary["workload"]["compute_ms"] == 5
+    (epoch,) = summary["epochs"]
+    assert epoch["bytes_asked"] == summary["workload"]["steps"] * (64 + 1) * 2

@@ -8,7 +8,7 @@ from typing import Any
 from megatron.hotpath.base import console
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.engine import Swap
-from megatron.hotpath.job.patches.local_layers import flags_in_use
+from megatron.hotpath.job.hosts.megatron_lm.local_layers import flags_in_use
 
 # Whatever needs Transformer Engine is refused by the local-layers patch.
 _NEED_A_GPU = {

@@ -10,22 +10,21 @@ of training, and a crash.
 
 import contextlib
 import functools
-import inspect
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from megatron.hotpath.base.wrapping import Function, shadowed
 from megatron.hotpath.engine import Patch, Swap
+from megatron.hotpath.job.hosts.common import loop
+from megatron.hotpath.job.hosts.host import Host
 from megatron.hotpath.job.step import late
 
-type Function = Callable[..., Any]
-
-_TRAINING = "megatron.training.training"
 _CRASH_PATIENCE_SECONDS = 10
 
 _held: list[tuple[Function, str, Any, Any, float, dict[str, Any]]] = []
@@ -39,9 +38,8 @@ def _write_held() -> None:
         )
 
 
-@contextlib.contextmanager
-def _holding(writer: Any) -> Iterator[None]:
-    own, add_scalar = vars(writer).get("add_scalar"), writer.add_scalar
+def _holding(writer: Any) -> contextlib.AbstractContextManager[None]:
+    add_scalar = writer.add_scalar
 
     def hold(
         tag: str, scalar_value: Any, global_step: Any = None, walltime: Any = None, **more: Any
@@ -52,13 +50,7 @@ def _holding(writer: Any) -> Iterator[None]:
             scalar_value = late.Late(scalar_value) if on_device else scalar_value.item()
         _held.append((add_scalar, tag, scalar_value, global_step, walltime or time.time(), more))
 
-    writer.add_scalar = hold
-    try:
-        yield
-    finally:
-        del writer.add_scalar
-        if own is not None:
-            writer.add_scalar = own
+    return shadowed(writer, "add_scalar", hold)
 
 
 class _CopyWithoutWaiting(TorchFunctionMode):
@@ -74,79 +66,66 @@ class _CopyWithoutWaiting(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _training_log(original: Function, module: ModuleType) -> Function:
-    position = list(inspect.signature(original).parameters).index("iteration")
-
-    @functools.wraps(original)
-    def training_log(*args: Any, **kwargs: Any) -> Any:
-        _write_held()
-        iteration = args[position] if position < len(args) else kwargs["iteration"]
-        prints = iteration % module.get_args().log_interval == 0
-        writer = module.get_tensorboard_writer()
-        with (
-            _holding(writer) if writer else contextlib.nullcontext(),
-            contextlib.nullcontext() if prints else _CopyWithoutWaiting(),
-        ):
-            result = original(*args, **kwargs)
-        if prints:
-            _write_held()
-        return result
-
-    return training_log
-
-
-def _before_checkpoint(original: Function, module: ModuleType) -> Function:
-    @functools.wraps(original)
-    def save_checkpoint_and_time(*args: Any, **kwargs: Any) -> Any:
-        _write_held()  # a job resumed from here will not log this step again
-        return original(*args, **kwargs)
-
-    return save_checkpoint_and_time
-
-
-def _flush(module: ModuleType) -> None:
+def _flush(host: Host) -> None:
     if _held:
         _write_held()
-        module.get_tensorboard_writer().flush()
+        host.tensorboard().flush()
 
 
-def _flush_after_a_crash(module: ModuleType) -> None:
+def _flush_after_a_crash(host: Host) -> None:
     """The device may be broken, or stuck in a collective. Neither may hide the real error."""
 
     def attempt() -> None:
         with contextlib.suppress(Exception):
-            _flush(module)
+            _flush(host)
 
     thread = threading.Thread(target=attempt, daemon=True)
     thread.start()
     thread.join(_CRASH_PATIENCE_SECONDS)
 
 
-def _at_the_end(original: Function, module: ModuleType) -> Function:
-    @functools.wraps(original)
-    def train(*args: Any, **kwargs: Any) -> Any:
-        try:
-            result = original(*args, **kwargs)
-        except BaseException:
-            _flush_after_a_crash(module)
-            raise
-        _flush(module)
-        return result
+@contextlib.contextmanager
+def _flushing_at_the_end(host: Host) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        _flush_after_a_crash(host)
+        raise
+    _flush(host)
 
-    return train
+
+def swaps(host: Host) -> tuple[Swap, ...]:
+    def replace(original: Function, module: ModuleType) -> Function:
+        pick_step = host.logged_step(original)
+
+        @functools.wraps(original)
+        def training_log(*args: Any, **kwargs: Any) -> Any:
+            if not loop.running:  # nothing would write the last step's values
+                return original(*args, **kwargs)
+            _write_held()
+            prints = pick_step(args, kwargs) % host.setting("logger", "log_interval") == 0
+            writer = host.tensorboard()
+            with (
+                _holding(writer) if writer else contextlib.nullcontext(),
+                contextlib.nullcontext() if prints else _CopyWithoutWaiting(),
+            ):
+                result = original(*args, **kwargs)
+            if prints:
+                _write_held()
+            return result
+
+        return training_log
+
+    return (
+        Swap(host.functions.log, replace),
+        # A job that resumes from this checkpoint will not log this step again.
+        loop.calling_first(host.functions.save_and_time, _write_held),
+        loop.around_training(host, _flushing_at_the_end),
+    )
 
 
 PATCH = Patch(
     name="late-logging",
     reason="training_log waits for the GPU on every step, even one that prints nothing.",
-    swaps=(
-        Swap(
-            f"{_TRAINING}:training_log",
-            _training_log,
-            needs=("get_args", "get_tensorboard_writer"),
-            parameters=("iteration",),
-        ),
-        Swap(f"{_TRAINING}:save_checkpoint_and_time", _before_checkpoint),
-        Swap(f"{_TRAINING}:train", _at_the_end),
-    ),
+    swaps=(),
 )

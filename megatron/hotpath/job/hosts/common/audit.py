@@ -5,38 +5,40 @@ Nothing is wrapped or watched before the first of them, and nothing is left afte
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 from megatron.hotpath.base import console, settings
-from megatron.hotpath.engine import Patch
-from megatron.hotpath.job.patches.step_phases import listening
+from megatron.hotpath.engine import Patch, Swap
+from megatron.hotpath.job.hosts.common import loop
+from megatron.hotpath.job.hosts.host import Host
 from megatron.hotpath.job.step import phases
 
 
 @contextlib.contextmanager
-def _auditing(args: Any) -> Iterator[None]:
+def _auditing(host: Host) -> Iterator[None]:
     if (steps := settings.current.audit_steps) is None:
         yield
         return
     from megatron.hotpath.job.recording.audit.window import AuditWindow
 
-    if steps[-1] <= args.iteration or steps[0] > args.train_iters:
+    first, last = host.steps_done() + 1, host.setting("train", "train_iters")
+    if steps[-1] < first or steps[0] > last:
         console.say(
             f"nothing will be audited: --hotpath-audit-steps is {steps[0]}-{steps[-1]}, "
-            f"and this run does steps {args.iteration + 1}-{args.train_iters}"
+            f"and this run does steps {first}-{last}"
         )
-    window = AuditWindow(steps)
-    phases.listeners.append(window)  # and not through `listening`, because it leaves early
-    try:
+    with contextlib.closing(AuditWindow(steps)) as window, phases.heard_by(window):
         yield
-    finally:
-        window.close()
+
+
+def swaps(host: Host) -> tuple[Swap, ...]:
+    return (loop.around_training(host, _auditing),)
 
 
 PATCH = Patch(
     name="audit",
     reason="Lists the file calls and host waits in the steps that --hotpath-audit-steps names.",
-    swaps=(listening(_auditing),),
+    swaps=(),
     requires=("phases",),
     asked_by=("--hotpath-audit-steps",),
+    needs_loop=True,
 )

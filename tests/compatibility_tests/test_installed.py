@@ -51,7 +51,7 @@ def image(folder, repository):
     (folder / "constraint.txt").write_text("\n".join([*pins, "packaging==23.2"]))  # Core needs 24.2
     env = venvs.environment(PYTHON=venv.python, PIP_CONSTRAINT=folder / "constraint.txt")
     script, source = jobs.ROOT / "docker/install.sh", f"git+{repository.as_uri()}"
-    venvs.run(script, source, "megatron-core==0.19.2", env=env, cwd=folder)
+    venvs.run(script, source, f"megatron-core=={jobs.INSTALLED}", env=env, cwd=folder)
     return venv
 
 
@@ -101,7 +101,7 @@ def test_both_installs_hold_every_file_of_the_package(repository, wheel, image):
 def test_two_nodes_train_together(two_nodes, folder):
     assert list(two_nodes.losses) == list(range(1, 17))
     assert "data-parallel size: 2" in two_nodes.output
-    assert f"on Megatron Core 0.19.2 from {folder}" in two_nodes.output
+    assert f"on Megatron Core {jobs.INSTALLED} from {folder}" in two_nodes.output
 
 
 def test_every_command_works(two_nodes, folder, wheel, image):
@@ -120,7 +120,7 @@ def test_every_command_works(two_nodes, folder, wheel, image):
     assert all(document["format"] == 1 for document in said.values())
     assert (said["report"]["ranks"], said["report"]["steps"]) == (2, 16)
     assert [rank["rank"] for rank in said["trace"]["ranks"]] == [0, 1]
-    assert said["vendor"]["versions"]["megatron-core"] == "0.19.2"
+    assert said["vendor"]["versions"]["megatron-core"] == jobs.INSTALLED
 
     doctor = said["doctor"]
     assert doctor["megatron"]["path"] == str(image.site / "megatron/core")

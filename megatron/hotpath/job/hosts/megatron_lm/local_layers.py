@@ -14,7 +14,8 @@ from typing import Any
 from megatron.hotpath.base import console, settings
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.engine import Patch, Swap
-from megatron.hotpath.job.patches import attention_memory
+from megatron.hotpath.job.hosts.common import startup
+from megatron.hotpath.job.hosts.megatron_lm import attention_memory
 
 # Flag -> (its place in args, the value that asks for nothing).
 _NEED_TRANSFORMER_ENGINE = {
@@ -83,6 +84,8 @@ def choose_layers(args: Any) -> None:
 def _before_validation(original: Callable[..., Any], module: ModuleType) -> Callable[..., Any]:
     @functools.wraps(original)
     def validate_args(args: Any, *rest: Any, **kwargs: Any) -> Any:
+        if startup.lacks_a_device():  # one of upstream's tools, or a job that is about to stop
+            return original(args, *rest, **kwargs)
         choose_layers(args)
         result = original(args, *rest, **kwargs)
         if settings.current.device == "cuda":
@@ -92,9 +95,11 @@ def _before_validation(original: Callable[..., Any], module: ModuleType) -> Call
     return validate_args
 
 
+SWAPS = (Swap("megatron.training.arguments:validate_args", _before_validation),)
+
 PATCH = Patch(
     name="local-layers",
     reason="Megatron's defaults fail where Transformer Engine or Apex is not installed.",
-    swaps=(Swap("megatron.training.arguments:validate_args", _before_validation),),
+    swaps=(),
     essential=True,
 )

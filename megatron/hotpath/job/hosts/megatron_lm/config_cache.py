@@ -10,15 +10,13 @@ out copies. Models are built outside steps, and get a fresh config as before.
 import copy
 import functools
 import operator
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from megatron.hotpath.base.wrapping import Function
 from megatron.hotpath.engine import Patch, Swap
 from megatron.hotpath.formats.phases import Phase
 from megatron.hotpath.job.step import phases
-
-type Function = Callable[..., Any]
 
 # Megatron keeps its progress in `args`. No config depends on it.
 _PROGRESS = {
@@ -60,9 +58,11 @@ def _cached(original: Function, module: ModuleType) -> Function:
     return core_transformer_config_from_args
 
 
+SWAPS = (Swap("megatron.training.arguments:core_transformer_config_from_args", _cached),)
+
 PATCH = Patch(
     name="config-cache",
     reason="Upstream's get_batch rebuilds the whole transformer config for every microbatch.",
-    swaps=(Swap("megatron.training.arguments:core_transformer_config_from_args", _cached),),
+    swaps=(),
     requires=("phases",),
 )

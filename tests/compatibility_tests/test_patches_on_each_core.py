@@ -1,7 +1,5 @@
 import subprocess
 import sys
-from importlib import metadata
-from pathlib import Path
 
 import pytest
 
@@ -10,11 +8,11 @@ from tests import jobs
 CORE_ONLY = ("install", "nvtx", "checks", "cpu_generators")  # 0.16 has no megatron.training
 
 
-@pytest.mark.parametrize("version", sorted({*jobs.CORES} - {metadata.version("megatron-core")}))
+@pytest.mark.parametrize("version", sorted({*jobs.CORES} - {jobs.INSTALLED}))
 def test_the_patches_on(version):
     env = jobs.environment(core_version=version, EXPECTED_CORE=version)
     env["CUDA_VISIBLE_DEVICES"] = ""
-    folder = Path(__file__).with_name("patches")
+    folder = jobs.ROOT / "tests/unit_tests/patches"
     command = [sys.executable, "-m", "pytest", "-q", *(folder / f"test_{n}.py" for n in CORE_ONLY)]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-6000:]

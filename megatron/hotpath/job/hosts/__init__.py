@@ -1,0 +1,1 @@
+"""Whose training loop it is. Nothing outside this package reads a loop's step or settings."""

@@ -1,0 +1,1 @@
+"""The parts of patches that change a training loop, written once for any `Host`."""

@@ -1,0 +1,26 @@
+"""examples/bridge_pretrain.py with a user's timer and region. CHANGES is JSON, by config section."""
+
+import json
+import os
+import runpy
+import time
+
+from megatron import hotpath
+from tests import jobs
+
+example = runpy.run_path(str(jobs.ROOT / "examples/bridge_pretrain.py"))
+
+
+def forward_step(state, data_iterator, model, return_schedule_plan=False):
+    state.timers("mine").start()
+    with hotpath.region("my-region"):
+        if os.environ["RANK"] == os.environ.get("SLOW_RANK") and model.training:
+            time.sleep(0.25)
+    state.timers("mine").stop()
+    return example["forward_step"](state, data_iterator, model, return_schedule_plan)
+
+
+config = example["small_gpt"]()
+for section, values in json.loads(os.environ["CHANGES"]).items():
+    vars(getattr(config, section)).update(values)
+example["pretrain"](config, forward_step)

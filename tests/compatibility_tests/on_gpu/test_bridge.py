@@ -1,0 +1,97 @@
+"""Megatron Bridge on two ranks, with Transformer Engine."""
+
+import gzip
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from megatron.hotpath.analysis.sources.records.reader import load_run
+from megatron.hotpath.commands import main
+from tests import bridge, jobs, simgpu, venvs
+from tests.gpu_tests import gpu
+from tests.printed import audit, tables
+
+SCRIPT = Path(__file__).with_name("planted_bridge.py")
+CHANGES = {
+    "train": {"train_iters": 12, "exit_duration_in_mins": 60},
+    "validation": {"eval_interval": 12},
+    "logger": {"log_interval": 6, "tensorboard_dir": "tb", "log_timers_to_tensorboard": True},
+    "optimizer": {"clip_grad": 0.05},
+    "checkpoint": {"save": "saved", "save_interval": 9},
+}
+
+
+def path():
+    return simgpu.in_front("PYTHONPATH", bridge.path(), jobs.core("0.21.0"), jobs.ROOT)
+
+
+def run(folder, *flags, changes=CHANGES, **env):
+    env |= {"CHANGES": json.dumps(changes), "PYTHONPATH": path()}
+    return gpu.probe(folder, *flags, script=SCRIPT, layers="engine", ranks=2, env=env)
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("stock"), *gpu.STOCK)
+
+
+@pytest.fixture(scope="module")
+def patched(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("patched"), "--hotpath-audit-steps", 11, SLOW_RANK=1)
+
+
+def test_it_has_stocks_losses_and_one_wait(stock, patched):
+    assert jobs.numbers(patched) == jobs.numbers(stock) and len(stock.steps[0]) == 12
+    assert patched.losses == stock.losses != {}
+    for before, after in zip(stock.steps, patched.steps, strict=True):
+        assert before[3]["runtime_waits"] > 10
+        assert (after[3]["runtime_waits"], after[3]["waits"]) == (1, {gpu.GATE: 1})
+        assert after[3]["file_calls"] == 0
+
+
+def test_every_patch_applies_and_works(patched):
+    said = [line for line in patched.output.splitlines() if line.startswith("[hotpath]")]
+    assert not [
+        line for line in said if "skipped" in line or "warning" in line or "without" in line
+    ]
+
+
+def test_timers_print_and_the_audit_lists_the_gate(stock, patched):
+    assert {"mine", "my-region"} <= tables(patched)["1-6"].keys() and not tables(stock)
+    (gate,) = audit(patched, "host waits")
+    assert "phase gate | ranks 0-1" in gate and "file calls: none" in patched.output
+
+
+def test_the_report_names_the_straggler(patched, capsys):
+    assert main(["report", str(patched.folder / "tb"), "--steps", "3-8", "--json"]) == 0
+    first = json.loads(capsys.readouterr().out)["findings"][0]
+    assert (first["cause"], first["ranks"]) == ("straggler", [1])
+    record = load_run(patched.folder / "tb")
+    for phase, step in (("checkpoint", 9), ("evaluation", 12)):
+        assert (record.host_ms[phase][0] > 0).tolist() == [s == step for s in record.steps]
+
+
+def test_a_resumed_run_continues_stocks_and_profiles_the_steps_that_it_names(stock, tmp_path):
+    changes = CHANGES | {
+        "checkpoint": {"load": str(stock.folder / "saved"), "ckpt_step": 9},
+        "profiling": {
+            "use_pytorch_profiler": True,
+            "profile_step_start": 10,
+            "profile_step_end": 11,
+        },
+    }
+    resumed = run(tmp_path, changes=changes)
+    assert jobs.numbers(resumed) == [steps[9:] for steps in jobs.numbers(stock)]
+    trace = json.loads(gzip.decompress((tmp_path / "torch_profile/rank-1.json.gz").read_bytes()))
+    labels = {event["name"] for event in trace["traceEvents"] if "ProfilerStep" in event["name"]}
+    assert labels == {"ProfilerStep#10"}
+
+
+def test_the_patches_command_surveys_both_loops():
+    gpu.need("engine")
+    env = jobs.environment("cuda", PYTHONPATH=path())
+    done = venvs.run(sys.executable, "-m", "megatron.hotpath", "patches", "--json", env=env)
+    found = json.loads(done.stdout)
+    assert (found["hosts"], found["warnings"]) == (["Megatron-LM", "Megatron Bridge"], [])

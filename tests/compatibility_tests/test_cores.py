@@ -1,0 +1,60 @@
+"""Training on each Core that ships a loop. tests/functional_tests covers the installed one."""
+
+import gzip
+import json
+from pathlib import Path
+
+import pytest
+
+from megatron.hotpath.analysis.sources.records.reader import load_run
+from tests import jobs
+from tests.comparing import DP, PP, STOCK, TP, assert_same_numbers_and_one_read
+
+OTHERS = [version for version in jobs.CORES[1:] if version != jobs.INSTALLED]
+
+
+def on(version):
+    script = Path(__file__).with_name("pretrain_0_17.py") if version == "0.17.1" else jobs.SCRIPT
+    return {"core_version": version, "script": script}
+
+
+@pytest.mark.parametrize("version", OTHERS)
+def test_data_parallel_with_a_time_limit(tmp_path, version):
+    flags = [*DP, "--bf16", "--exit-duration-in-mins", 60]
+    assert_same_numbers_and_one_read(tmp_path, *flags, **on(version))
+
+
+@pytest.mark.parametrize("layout", [TP, PP], ids=["tp", "pp"])
+@pytest.mark.parametrize("version", ["0.19.2", "0.20.1"])
+def test_model_parallel(tmp_path, version, layout):
+    assert_same_numbers_and_one_read(tmp_path, *layout, "--bf16", **on(version))
+
+
+@pytest.mark.parametrize("version", OTHERS)
+def test_a_resumed_run_is_profiled_and_recorded_under_its_own_steps(tmp_path, version):
+    flags = [*jobs.SMALL, "--exit-duration-in-mins", 60, "--tensorboard-dir", "tb"]
+    options = on(version) | {"ranks": 1}
+    whole = jobs.probe(tmp_path, *flags, "--save", "saved", "--save-interval", 2, *STOCK, **options)
+    flags += ["--load", "saved", "--ckpt-step", 2, "--profile", "--use-pytorch-profiler"]
+    resumed = jobs.probe(
+        tmp_path, *flags, "--profile-step-start", 3, "--profile-step-end", 5, **options
+    )
+
+    assert jobs.numbers(resumed) == [steps[2:] for steps in jobs.numbers(whole)]
+    assert (
+        f"Megatron Core {version}" in resumed.output and "[hotpath] warning" not in resumed.output
+    )
+    run = load_run(tmp_path / "tb")
+    assert [*run.warm_up, *run.steps] == [3, 4, 5, 6]
+    trace = json.loads(gzip.decompress((tmp_path / "torch_profile/rank-0.json.gz").read_bytes()))
+    steps = [event["name"] for event in trace["traceEvents"] if "ProfilerStep" in event["name"]]
+    assert steps == ["ProfilerStep#3", "ProfilerStep#4"]
+
+
+@pytest.mark.parametrize("version", ["0.18.2", "0.19.2", "0.20.1"])
+def test_the_time_limit_stops_the_job_in_the_step_where_it_runs_out(tmp_path, version):
+    script = ["-m", "megatron.hotpath.run", jobs.ROOT / "tests/functional_tests/own_script.py"]
+    clock = {"MINUTES_GONE_IN_STEP_3": 59.1, "MINUTES_GONE_IN_STEP_4": 60.1}
+    options = {"script": script, "ranks": 1, "forked": True, "env": clock, "core_version": version}
+    job = jobs.run(tmp_path, *jobs.SMALL, "--exit-duration-in-mins", 60, **options)
+    assert list(job.losses) == [1, 2, 3, 4] and "exiting program after 60." in job.output
