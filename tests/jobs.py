@@ -59,10 +59,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def environment(device="cpu", core_version=None, **more):
-    """The caller's environment, without any HOTPATH_* settings of its own."""
+def environment(device="cpu", core_version=None, first=(), **more):
+    """The caller's environment, without its HOTPATH_* settings. `first` heads the Python path."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("HOTPATH_")}
     paths = [
+        *first,
         None if core_version in (None, INSTALLED) else core(core_version),
         ROOT,
         env.get("PYTHONPATH"),

@@ -1,4 +1,4 @@
-"""Installs hotpath before or after Megatron's import, and writes what each of its names then holds."""
+"""Installs hotpath before or after Megatron's import, and writes what each of its names holds."""
 
 import json
 import sys

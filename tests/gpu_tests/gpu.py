@@ -59,7 +59,7 @@ def run(folder, *flags, layers="local", ranks=1, values=True, env=None, **option
     need(layers, ranks)
     env = _SETTINGS | (env or {})
     if layers == "local":
-        env["PYTHONPATH"] = simgpu.in_front("PYTHONPATH", _without_libraries(folder), jobs.ROOT)
+        env["first"] = [_without_libraries(folder)]
     if simgpu.active():
         env["SIMGPU_VALUES"] = int(values)
     options["forked"] = False  # the fork server has asked for GPUs, so its children can use none

@@ -1,4 +1,4 @@
-"""examples/bridge_pretrain.py with a user's timer and region. CHANGES is JSON, by config section."""
+"""examples/bridge_pretrain.py with a user's timer and region. CHANGES is JSON, by section."""
 
 import json
 import os

@@ -4,7 +4,7 @@ import pytest
 
 from megatron.hotpath.commands import main
 from tests.records import both, on, write
-from tests.unit_tests.traces.builders import TraceBuilder
+from tests.unit_tests.analysis.traces.builders import TraceBuilder
 
 ALL = range(4)
 

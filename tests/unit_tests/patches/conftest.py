@@ -1,4 +1,4 @@
-"""These run on whichever Megatron Core is importable; ../test_older_cores.py supplies more."""
+"""These run on whichever Megatron Core is importable; tests/compatibility_tests supplies more."""
 
 import contextlib
 import os

@@ -6,11 +6,11 @@ import subprocess
 import sys
 
 import pytest
-from tests.unit_tests.traces.builders import ALL_REDUCE, TraceBuilder, run_json, steady
 
 from megatron.hotpath.base import progress
 from megatron.hotpath.commands import main
 from tests import records
+from tests.unit_tests.analysis.traces.builders import ALL_REDUCE, TraceBuilder, run_json, steady
 
 
 def with_a_stat(caller="hook.py(1): hook"):

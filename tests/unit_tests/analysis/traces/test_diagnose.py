@@ -1,5 +1,6 @@
 import pytest
-from tests.unit_tests.traces.builders import (
+
+from tests.unit_tests.analysis.traces.builders import (
     ALL_REDUCE,
     BACKGROUND_TID,
     TraceBuilder,

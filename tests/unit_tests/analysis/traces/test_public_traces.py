@@ -4,7 +4,8 @@ import csv
 from pathlib import Path
 
 import pytest
-from tests.unit_tests.traces.builders import NODE, blamed, run_json
+
+from tests.unit_tests.analysis.traces.builders import NODE, blamed, run_json
 
 TRACES = Path(__file__).resolve().parents[4] / "shared" / "traces"
 if not TRACES.is_dir():

@@ -4,14 +4,6 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tests.unit_tests.traces.builders import (
-    ALL_REDUCE,
-    AUTOGRAD_TID,
-    BACKGROUND_TID,
-    NODE,
-    TraceBuilder,
-    steady,
-)
 
 from megatron.hotpath.analysis.sources.traces.intervals import Intervals
 from megatron.hotpath.analysis.sources.traces.job import load_steps
@@ -20,6 +12,14 @@ from megatron.hotpath.analysis.sources.traces.names import Kind, classify
 from megatron.hotpath.analysis.sources.traces.summary import summarize
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.formats.phases import Phase
+from tests.unit_tests.analysis.traces.builders import (
+    ALL_REDUCE,
+    AUTOGRAD_TID,
+    BACKGROUND_TID,
+    NODE,
+    TraceBuilder,
+    steady,
+)
 
 STAT = "<built-in function stat>"
 TRAIN_STEP = "megatron.training.training.train_step"
