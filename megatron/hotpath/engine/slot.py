@@ -11,6 +11,8 @@ from megatron.hotpath.engine.patch import Swap, resolve
 from megatron.hotpath.engine.usage import Usage
 
 _INHERITED = object()
+# These import nothing from Megatron. Searching their thousands of modules would cost a second.
+_BELOW_MEGATRON = sys.stdlib_module_names | {"numpy", "sympy", "torch", "transformers", "triton"}
 
 
 class Slot:
@@ -49,7 +51,9 @@ class Slot:
                 delattr(self._owner, self._name)
         if self.aliases and value is not stale:
             # A replacement that a patch defines at module level keeps its name there.
-            _sweep(stale, value, spare=None if stale is self.original else _home(stale))
+            spare = None if stale is self.original else _home(stale)
+            skip = _BELOW_MEGATRON if self._module.__name__.startswith("megatron.") else frozenset()
+            _sweep(stale, value, spare, skip)
 
     def rebase(self, original: Any, usage: Usage) -> None:
         """This slot's name was imported from another slot, whose value has changed."""
@@ -61,8 +65,9 @@ def _home(value: Any) -> str | None:
     return value.__globals__["__name__"] if hasattr(value, "__globals__") else value.__module__
 
 
-def _sweep(stale: Any, value: Any, spare: str | None) -> None:
-    for module_name, module in list(sys.modules.items()):
+def _sweep(stale: Any, value: Any, spare: str | None, skip: frozenset[str]) -> None:
+    for module_name in [name for name in list(sys.modules) if name.partition(".")[0] not in skip]:
+        module = sys.modules.get(module_name)
         # Lazy modules import on any attribute access, so go around their hooks.
         if issubclass(type(module), ModuleType) and module_name != spare:
             names = object.__getattribute__(module, "__dict__")
