@@ -107,6 +107,8 @@ SWAPS = (
     stand_in("torch.cuda:Stream", Stream),
     stand_in("torch.cuda:Event", HostEvent),
     *(stand_in(f"torch.cuda:{name}", _always(answer)) for name, answer in _ANSWERS.items()),
+    # From Core 0.21 the rotary embedding makes a torch.device of it, which takes a number.
+    _only_for("megatron.core.models.common.embeddings.rotary", "torch.cuda:current_device", 0),
     # What `--profile` enters for nsys. It starts by synchronising the real device.
     stand_in("torch.autograd.profiler:emit_nvtx", _always(contextlib.nullcontext())),
 )
