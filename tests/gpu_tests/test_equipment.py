@@ -104,3 +104,11 @@ def test_a_graph_computes_at_each_replay_and_not_at_its_capture(values):
 def test_memory_runs_out():
     with pytest.raises(torch.OutOfMemoryError):
         torch.empty(torch.cuda.mem_get_info()[1] + 1, dtype=torch.uint8, device="cuda")
+
+
+def test_a_process_group_that_has_been_used_can_be_destroyed(values):
+    dist = torch.distributed
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    dist.all_reduce(one := torch.ones(1, device="cuda"))
+    dist.destroy_process_group()
+    assert one.item() == 1

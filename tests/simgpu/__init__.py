@@ -26,6 +26,7 @@ def variables(mail):
         "LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {library}".strip(),
         "PYTHONPATH": in_front("PYTHONPATH", _SITE),
         "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",  # or torch would ask NVML, which is absent
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # its pool of workers would import torch again
         "TRITON_LIBCUDA_PATH": str(library.parent),
         # What is tuned for kernels that do nothing must never reach a real job's caches.
         "TRITON_CACHE_DIR": str(cache.FOLDER / "triton"),

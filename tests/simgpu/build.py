@@ -35,7 +35,7 @@ def _output(*command):
 
 def _functions(*options):
     listing = _output("nm", "--defined-only", *options)
-    return set(re.findall(r" T (\w+)", listing))
+    return set(re.findall(r" [TW] (\w+)", listing))  # NCCL's are weak symbols
 
 
 def _nvidia_libraries():

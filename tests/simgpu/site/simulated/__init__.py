@@ -14,6 +14,10 @@ def install(torch):
     values.follow_graphs()
     values.follow_printing()
     atexit.register(_for_good.close)
+    follow_the_environment()
+
+
+def follow_the_environment():
     library.kernel_us.value = float(os.environ.get("SIMGPU_KERNEL_US", 0))
     if ranks := os.environ.get("SIMGPU_RANK_0_OF"):
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=ranks)

@@ -135,6 +135,16 @@ def generic_gemm(result, a, flip_a, b, flip_b, out, quantizer, kind, bias, *rest
 
 
 @_kernel
+def te_general_grouped_gemm(_, many_a, flip_a, many_b, flip_b, outs, kind, rows, biases, *rest):
+    _, single_output, gelu, _, _, _, accumulate, *_ = rest
+    assert not any(tensor.numel() for tensor in (*biases, *gelu)), "not simulated"
+    outs = outs[0].flatten(0, -2).split(rows) if single_output else outs
+    for a, b, out in zip(map(_load, many_a), map(_load, many_b), outs, strict=True):
+        product = (b.T if flip_b else b) @ (a.T if flip_a else a)
+        _store(out, product + _load(out) if accumulate else product)
+
+
+@_kernel
 def layernorm_fwd(result, x, weight, bias, eps, out, quantizer, kind, margin, centred):
     x, weight, bias = cpu_forms.floats([x, weight, bias])
     y, mean, scale = torch.native_layer_norm(x, weight.shape, weight + centred, bias, eps)
