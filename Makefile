@@ -2,7 +2,8 @@ PYTHON ?=
 BIN := .venv/bin
 # Runs a command on a real GPU if there is one, and else on the simulated one.
 ON_A_GPU := $(BIN)/python -m tests.simgpu --unless-real --engine
-PYTEST := $(BIN)/python -m pytest
+# Whole files, so that the jobs behind a module's fixtures run once.
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
 .PHONY: demo test test-gpu test-compatibility test-all lint benchmark
 
@@ -10,12 +11,13 @@ demo: .venv/installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" examples/demo.sh
 
 test: .venv/installed
-	$(PYTEST) tests/unit_tests tests/functional_tests
+	$(PYTEST) tests/unit_tests tests/functional_tests -m "not other_core"
 
 test-gpu: .venv/installed
 	$(ON_A_GPU) $(PYTEST) tests/gpu_tests
 
 test-compatibility: .venv/installed
+	$(PYTEST) tests/functional_tests -m other_core
 	$(PYTEST) tests/compatibility_tests --ignore tests/compatibility_tests/on_gpu
 	$(ON_A_GPU) $(PYTEST) tests/compatibility_tests/on_gpu
 

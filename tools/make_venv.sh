@@ -36,3 +36,4 @@ echo "Installing into .venv; torch is a download of about 3 GB."
 # Bytecode now: where Python may not write any, each start would compile torch again.
 .venv/bin/uv pip install --quiet --python .venv/bin/python --compile-bytecode \
     --constraint constraints.txt --editable '.[dev]' --config-settings editable_mode=compat
+.venv/bin/python -m compileall -q megatron

@@ -19,4 +19,5 @@ def mean_loss(mask, per_token):
     return loss, {"lm loss": loss.detach().view(1)}
 
 
-pretrain(datasets.build_datasets, model.build_model, ModelType.encoder_or_decoder, forward_step)
+if __name__ == "__main__":  # a save spawns a process, which imports this file
+    pretrain(datasets.build_datasets, model.build_model, ModelType.encoder_or_decoder, forward_step)

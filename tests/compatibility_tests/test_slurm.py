@@ -62,6 +62,7 @@ def test_the_storage_job_measures(cluster, tmp_path):
     )
     assert state["JobState"] == "COMPLETED", output[-4000:]
     summary = json.loads((tmp_path / f"runs/job-{state['JobId']}/storage.json").read_text())
-    assert summary["dataset_bytes"] == 1_000_000 and summary["workload"]["compute_ms"] == 5
+    assert summary["dataset_bytes"] == 1_000_000 + (tmp_path / "data.idx").stat().st_size
+    assert summary["workload"]["compute_ms"] == 5
     (epoch,) = summary["epochs"]
     assert epoch["bytes_asked"] == summary["workload"]["steps"] * (64 + 1) * 2

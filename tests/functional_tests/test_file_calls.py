@@ -17,7 +17,7 @@ FLAGS = [*jobs.SMALL, "--nvtx-ranges", "--log-interval", 100, "--tensorboard-dir
 def calls_in_steps_4_and_5(folder, version, *flags, ranks):
     options = {"core_version": version, "prefix": STRACE, "ranks": ranks}
     job = jobs.probe(folder, *FLAGS, *flags, plan={1: {"mark": True}}, **options)
-    assert f"Megatron Core {version}" in job.output
+    assert f"Megatron Core {version or jobs.INSTALLED}" in job.output
     calls = []
     for rank in range(ranks):
         trace = (folder / f"calls-{rank}").read_text()
@@ -26,11 +26,12 @@ def calls_in_steps_4_and_5(folder, version, *flags, ranks):
     return calls
 
 
-@pytest.mark.parametrize("version", ["0.18.2", jobs.INSTALLED])
+@pytest.mark.parametrize("version", [pytest.param("0.18.2", marks=pytest.mark.other_core), None])
 def test_a_patched_step_makes_no_file_call(tmp_path, version):
     assert calls_in_steps_4_and_5(tmp_path, version, "--num-workers", 1, ranks=2) == []
 
 
+@pytest.mark.other_core
 def test_a_stock_step_on_core_0_18_does(tmp_path):
     calls = calls_in_steps_4_and_5(tmp_path, "0.18.2", "--hotpath-disable", "all", ranks=1)
     assert sum("stat" in call and "param_and_grad_buffer.py" in call for call in calls) == 2 * 14

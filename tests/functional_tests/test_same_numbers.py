@@ -17,11 +17,14 @@ def test_same_numbers_and_one_read(tmp_path, layout, precision):
 def test_one_read_whatever_the_buckets_microbatches_mode_and_time_limit(tmp_path):
     more = ["--ddp-bucket-size", 1000, "--global-batch-size", 20, "--rerun-mode", "disabled"]
     more += ["--exit-duration-in-mins", 60, "--clip-grad", 100]  # and a norm too small to clip
-    _, patched = both(tmp_path, *BASE, *DP, "--bf16", *more, core_version="0.18.2")
+    _, patched = both(tmp_path, *BASE, *DP, "--bf16", *more)
     assert waits(patched) == [{GATE: 1}] * 2
 
 
-@pytest.mark.parametrize(("library", "version"), [("engine", "0.18.2"), ("apex", None)])
+@pytest.mark.parametrize(
+    ("library", "version"),
+    [pytest.param("engine", "0.18.2", marks=pytest.mark.other_core), ("apex", None)],
+)
 def test_with_simulated_fused_kernels(tmp_path, library, version):
     script = Path(__file__).with_name("fused_kernels.py")
     options = {"script": script, "env": {"LIBRARY": library}, "core_version": version, "ranks": 1}

@@ -42,8 +42,7 @@ def stock(tmp_path_factory):
 
 def resume(job, folder, *flags, **options):
     shutil.copytree(job.folder / "saved", folder / "saved")
-    (folder / "saved/latest_checkpointed_iteration.txt").write_text("2")
-    return run(folder, "--load", "saved", *flags, **options)
+    return run(folder, "--load", "saved", "--ckpt-step", 2, *flags, **options)
 
 
 def labels(path):
@@ -156,6 +155,7 @@ def test_nsys_runs_after_a_resume_and_timers_interval_is_obeyed(job, tmp_path):
     assert "nothing will be audited" in resumed.output
 
 
+@pytest.mark.other_core
 def test_on_core_0_18_the_audit_shows_the_stat_under_the_grad_hook_until_it_is_patched(tmp_path):
     flags = ["--hotpath-audit-steps", "4-5", "--log-interval", 6, "--tensorboard-dir", "tb"]
     stock = run(tmp_path / "a", *flags, "--hotpath-disable", "all", core_version="0.18.2")

@@ -12,7 +12,7 @@ import torch
 
 from megatron.hotpath.base.cores import release
 from megatron.hotpath.job.cpu import _GPU_LIBRARIES
-from tests import jobs, simgpu
+from tests import forking, jobs, simgpu
 from tests.simgpu import cache
 
 STOCK = ["--hotpath-disable", "all"]
@@ -62,7 +62,8 @@ def run(folder, *flags, layers="local", ranks=1, values=True, env=None, **option
         env["first"] = [_without_libraries(folder)]
     if simgpu.active():
         env["SIMGPU_VALUES"] = int(values)
-    options["forked"] = False  # the fork server has asked for GPUs, so its children can use none
+    may_fork = simgpu.active() and forking.leaves_cuda_usable()  # a real driver might not survive
+    options["forked"] = may_fork and options.get("forked", not options.get("prefix"))
     job = jobs.run(folder, *flags, ranks=ranks, device="cuda", env=env, **options)
     assert ("Megatron's local layers are used" in job.output) == (layers == "local")
     return job

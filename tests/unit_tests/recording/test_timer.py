@@ -196,7 +196,7 @@ def test_a_level_prints_once_the_flag_reaches_it_unless_someone_reads_it():
 
 
 def test_the_table_shows_both_times_and_keeps_a_name_as_text(host, gpu):
-    timer, rows = Timer("a\x1b[2J\nb"), table.Table()
+    timer, rows = Timer("a\x1b[2J\nb"), table.TimerTable()
     span(timer, host, 0.002, gpu, on_device=0.01)
     rows.steps = 2
     _, line = table.lines(rows.collect([timer], wanted=True), 1, 2, "max", 1)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.unit_tests.analysis.traces.builders import NODE, blamed, run_json
 
-TRACES = Path(__file__).resolve().parents[4] / "shared" / "traces"
+TRACES = Path(__file__).resolve().parents[5] / "shared" / "traces"
 if not TRACES.is_dir():
     pytest.skip(f"{TRACES} is absent", allow_module_level=True)
 
