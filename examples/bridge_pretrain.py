@@ -32,7 +32,11 @@ def small_gpt() -> configs.ConfigContainer:
         mixed_precision="bf16_mixed",
         tokenizer=configs.TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=256),
         dataset=configs.MockGPTDatasetConfig(
-            seq_length=SEQ_LENGTH, random_seed=1, dataloader_type="single", **no_resets
+            seq_length=SEQ_LENGTH,
+            random_seed=1,
+            dataloader_type="single",
+            num_workers=1,
+            **no_resets,
         ),
         train=configs.TrainingConfig(train_iters=20, micro_batch_size=2, global_batch_size=8),
         validation=configs.ValidationConfig(eval_interval=20, eval_iters=1),

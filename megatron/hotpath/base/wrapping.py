@@ -22,6 +22,7 @@ def shadowed(instance: Any, name: str, method: Function) -> Iterator[None]:
     try:
         yield
     finally:
-        delattr(instance, name)
-        if own is not None:
-            setattr(instance, name, own)
+        if vars(instance).get(name) is method:  # or someone has since put their own there
+            delattr(instance, name)
+            if own is not None:
+                setattr(instance, name, own)

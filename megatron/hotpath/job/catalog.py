@@ -28,8 +28,11 @@ from megatron.hotpath.job.patches import (
     step_tail,
     timers,
 )
+from megatron.hotpath.job.step import callers
 
 HOSTS = (MegatronLM(), Bridge())
+callers.loops.update({host.functions.train: host.onlooker for host in HOSTS})
+callers.steps.update(host.functions.train_step for host in HOSTS)
 
 
 def for_hosts(patch: Patch, common: Callable[[Host], Sequence[Swap]] = lambda host: ()) -> Patch:

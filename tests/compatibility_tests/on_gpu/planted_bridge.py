@@ -10,6 +10,8 @@ from tests import jobs
 
 example = runpy.run_path(str(jobs.ROOT / "examples/bridge_pretrain.py"))
 
+from megatron.bridge.training.callbacks import Callback  # noqa: E402
+
 
 def forward_step(state, data_iterator, model, return_schedule_plan=False):
     state.timers("mine").start()
@@ -23,4 +25,11 @@ def forward_step(state, data_iterator, model, return_schedule_plan=False):
 config = example["small_gpt"]()
 for section, values in json.loads(os.environ["CHANGES"]).items():
     vars(getattr(config, section)).update(values)
-example["pretrain"](config, forward_step)
+
+
+class PrintNorm(Callback):
+    def on_train_step_end(self, context):
+        print("norm in a callback:", json.dumps(context.grad_norm))
+
+
+example["pretrain"](config, forward_step, [PrintNorm()] if os.environ.get("CALLBACK") else None)

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -18,7 +19,9 @@ CHANGES = {
     "train": {"train_iters": 12, "exit_duration_in_mins": 60},
     "validation": {"eval_interval": 12},
     "logger": {"log_interval": 6, "tensorboard_dir": "tb", "log_timers_to_tensorboard": True},
-    "optimizer": {"clip_grad": 0.05},
+    "optimizer": {"clip_grad": 0.05, "overlap_param_gather": False},
+    # With values, an overlapped collective blocks in its launch, which would count as own time.
+    "ddp": {"overlap_grad_reduce": False, "overlap_param_gather": False},
     "checkpoint": {"save": "saved", "save_interval": 9},
 }
 
@@ -29,7 +32,8 @@ def path():
 
 def run(folder, *flags, changes=CHANGES, **env):
     env |= {"CHANGES": json.dumps(changes), "PYTHONPATH": path()}
-    return gpu.probe(folder, *flags, script=SCRIPT, layers="engine", ranks=2, env=env)
+    # Not forked, since Bridge needs another version of transformers than the fork server has.
+    return gpu.probe(folder, *flags, script=SCRIPT, layers="engine", ranks=2, env=env, forked=False)
 
 
 @pytest.fixture(scope="module")
@@ -82,9 +86,11 @@ def test_a_resumed_run_continues_stocks_and_profiles_the_steps_that_it_names(sto
             "profile_step_end": 11,
         },
     }
-    resumed = run(tmp_path, changes=changes)
+    resumed = run(tmp_path, changes=changes, CALLBACK=1)
+    seen = re.findall(r"norm in a callback: ([\d.]+)", resumed.outputs[0])
+    assert list(map(float, seen)) == [step["grad_norm"] for step in stock.steps[0][9:]]
     assert jobs.numbers(resumed) == [steps[9:] for steps in jobs.numbers(stock)]
-    trace = json.loads(gzip.decompress((tmp_path / "torch_profile/rank-1.json.gz").read_bytes()))
+    trace = json.loads(gzip.decompress((tmp_path / "torch_profile/rank-0.json.gz").read_bytes()))
     labels = {event["name"] for event in trace["traceEvents"] if "ProfilerStep" in event["name"]}
     assert labels == {"ProfilerStep#10"}
 
@@ -95,3 +101,14 @@ def test_the_patches_command_surveys_both_loops():
     done = venvs.run(sys.executable, "-m", "megatron.hotpath", "patches", "--json", env=env)
     found = json.loads(done.stdout)
     assert (found["hosts"], found["warnings"]) == (["Megatron-LM", "Megatron Bridge"], [])
+
+
+def test_the_example_in_the_docs(tmp_path):
+    gpu.need("engine", ranks=2)
+    (example,) = re.findall(r"```sh\n(.*?)```", (jobs.ROOT / "docs/bridge.md").read_text(), re.S)
+    example = example.replace("torchrun", f"torchrun --master-port {jobs.free_port()}")
+    (tmp_path / "examples").symlink_to(jobs.ROOT / "examples")
+    env = jobs.environment("cuda", PYTHONPATH=path(), SIMGPU_VALUES=1)
+    env["PATH"] = simgpu.in_front("PATH", Path(sys.executable).parent)
+    done = venvs.run("bash", "-ec", example, cwd=tmp_path, env=env)
+    assert "[hotpath] host waits: 1\n" in done.stdout and "Step report for" in done.stdout

@@ -4,12 +4,14 @@ import abc
 import contextlib
 import dataclasses
 import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from megatron.hotpath.base.wrapping import Function, Picker
 from megatron.hotpath.engine import Swap
 from megatron.hotpath.job.recording.profiling import Profile
+from megatron.hotpath.job.step import callers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Functions:
 class Host(abc.ABC):
     name: str
     functions: Functions
-    train_parameters: tuple[str, ...] = ()  # those that `entered` reads
+    train_parameters: tuple[str, ...] = ()  # those that `entered` cannot do without
     clock_names: tuple[str, ...] = ()  # what `start_time` needs of the loop's module
 
     @property
@@ -46,8 +48,9 @@ class Host(abc.ABC):
     def swaps(self) -> Mapping[str, Sequence[Swap]]:
         """What this host alone adds to each patch."""
 
-    def entered(self, arguments: Mapping[str, Any]) -> None:  # noqa: B027
-        """Its `train` has been called, with `train_parameters` as these."""
+    @abc.abstractmethod
+    def entered(self, arguments: Mapping[str, Any]) -> None:
+        """Its `train` has been called with these."""
 
     @property
     @abc.abstractmethod
@@ -83,9 +86,26 @@ class Host(abc.ABC):
     @abc.abstractmethod
     def wandb(self) -> Any: ...
 
-    def has_other_loggers(self) -> bool:
-        """Beside TensorBoard. They take real floats only, and at once."""
-        return bool(self.wandb())
+    def other_logger(self) -> str:
+        """Its name, if there is one beside TensorBoard."""
+        return "W&B" if self.wandb() else ""
+
+    @abc.abstractmethod
+    def has_callbacks(self) -> bool:
+        """A user's, for an event at which they are shown the gradient norm."""
+
+    def onlooker(self) -> str:
+        """Who is handed a step's numbers, other than Megatron. Empty if nobody is."""
+        if self.has_callbacks():
+            return "a callback"
+        loop, named = sys.modules[self.loop], self.functions
+        optimizer = sys.modules.get("megatron.core.optimizer.optimizer")
+        handed_to = [
+            *(getattr(loop, f.partition(":")[2], None) for f in (named.log, named.reduce_for_log)),
+            getattr(optimizer, "clip_grad_by_total_norm_fp32", None),
+            getattr(self.tensorboard(), "add_scalar", None),
+        ]
+        return self.other_logger() or next(filter(None, map(callers.foreign, handed_to)), "")
 
     def setting(self, section: str, name: str, default: Any = None) -> Any:
         """By the names of Megatron's configs, which Megatron-LM and Bridge share."""

@@ -7,7 +7,7 @@ With Apex it reads the norm once, and with neither once more for every parameter
 takes the root and the clipping factor in Python, that is in float64. We do the same arithmetic on
 the device, so gradients and losses keep every bit.
 
-Only Megatron's own `train_step` gets a `Late` norm. Any other caller of the optimizer gets a float.
+Only Megatron's own loop gets a `Late` norm. Where other code can see it, it is read once.
 """
 
 import functools
@@ -20,7 +20,7 @@ import torch
 from megatron.hotpath.base.wrapping import Function
 from megatron.hotpath.engine import NotNeeded, Patch, Swap
 from megatron.hotpath.formats.phases import Phase
-from megatron.hotpath.job.step import host_order, late, phases
+from megatron.hotpath.job.step import callers, host_order, late, phases
 
 _CLIP_GRADS = "megatron.core.optimizer.clip_grads"
 _EPSILON = 1e-6  # what upstream adds to the norm before dividing
@@ -58,7 +58,7 @@ def _get_norm(original: Function, module: ModuleType) -> Function:
             return original(grads_for_norm, *args, **kwargs)
         squares = _local_norm(module, grads_for_norm) ** 2.0
         torch.distributed.all_reduce(squares, group=kwargs["grad_stats_parallel_group"])
-        return late.Late(squares.double().sqrt())
+        return callers.number(squares.double().sqrt())
 
     return get_grad_norm_fp32
 
@@ -98,6 +98,7 @@ def _chained_norm(original: Function, module: ModuleType) -> Function:
             isinstance(norm, torch.Tensor)
             and Phase.OPTIMIZER in phases.stack
             and not torch.cuda.is_current_stream_capturing()
+            and not callers.onlooker()
         ):
             return late.Late(norm)
         return norm

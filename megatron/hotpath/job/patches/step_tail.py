@@ -8,6 +8,7 @@ import torch
 
 from megatron.hotpath.base.wrapping import Function
 from megatron.hotpath.engine import Patch, Swap
+from megatron.hotpath.job.step import callers
 
 _OPTIMIZER = "megatron.core.optimizer.optimizer"
 
@@ -23,8 +24,10 @@ def _loss_scale(original: Function, module: ModuleType) -> Function:
 
     @functools.wraps(original)
     def get_loss_scale(self: Any) -> torch.Tensor:
-        # The loop calls `.item()` on this itself. We answer on a view, leaving the scale as it is.
         scale = original(self)
+        if callers.nearest(beyond=_OPTIMIZER) not in callers.loops:
+            return scale
+        # The loop calls `.item()` on this itself. We answer on a view, leaving the scale as it is.
         view = scale.detach()
         view.item = functools.partial(item, scale)
         return view

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
 
 _unread: list[weakref.ref["Late"]] = []
@@ -38,7 +39,7 @@ def read(tensor: torch.Tensor | None = None) -> list[float]:
 
 
 class Late:
-    """Stands for a float."""
+    """Stands for a float, but is not one. callers.py says who may be given it."""
 
     __slots__ = ("__weakref__", "tensor", "value")
 
@@ -62,6 +63,9 @@ class Late:
         if name.startswith("_") or not hasattr(float, name):
             raise AttributeError(name)
         return getattr(float(self), name)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> numpy.ndarray:
+        return numpy.array(float(self), dtype)
 
     def __reduce__(self) -> tuple[type[float], tuple[float]]:
         return float, (float(self),)

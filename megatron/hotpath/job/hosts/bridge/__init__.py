@@ -14,7 +14,7 @@ from megatron.hotpath.engine import Swap
 from megatron.hotpath.job.hosts.common import loop
 from megatron.hotpath.job.hosts.host import Functions, Host
 from megatron.hotpath.job.recording.profiling import Profile
-from megatron.hotpath.job.step import late
+from megatron.hotpath.job.step import callers, late
 
 _TRAINING = "megatron.bridge.training"
 _LOOP = f"{_TRAINING}.train"
@@ -53,11 +53,10 @@ class Bridge(Host):
 
         @functools.wraps(original)
         def coerce_log_scalar(value: Any, **kwargs: Any) -> Any:
-            if self.ready and not kwargs and not self.has_other_loggers():
-                if isinstance(value, late.Late):
-                    return value
-                if isinstance(value, torch.Tensor) and value.device.type == late.device():
-                    return late.Late(value)
+            if isinstance(value, late.Late) and not kwargs:
+                return value
+            if isinstance(value, torch.Tensor) and value.is_cuda and not kwargs:
+                return callers.number(value)
             return original(value, **kwargs)
 
         return coerce_log_scalar
@@ -71,6 +70,10 @@ class Bridge(Host):
 
     def entered(self, arguments: Mapping[str, Any]) -> None:
         self._state = weakref.ref(arguments["global_state"])
+        self._callbacks = arguments.get("callback_manager")
+
+    def has_callbacks(self) -> bool:
+        return bool(self._callbacks and self._callbacks.has_callbacks("on_train_step_end"))
 
     @property
     def ready(self) -> bool:
@@ -99,6 +102,7 @@ class Bridge(Host):
     def wandb(self) -> Any:
         return self._state().wandb_logger
 
-    def has_other_loggers(self) -> bool:
-        state = self._state()
-        return bool(state.wandb_logger or state.mlflow_logger or state.comet_logger)
+    def other_logger(self) -> str:
+        if self._state().mlflow_logger:
+            return "MLflow"
+        return "Comet" if self._state().comet_logger else super().other_logger()

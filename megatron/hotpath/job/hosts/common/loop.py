@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from megatron.hotpath.base.wrapping import Function, argument
+from megatron.hotpath.base.wrapping import Function
 from megatron.hotpath.engine import Swap
 from megatron.hotpath.job.hosts.host import Host
 
@@ -19,12 +20,12 @@ def around_training(host: Host, make: Around = contextlib.nullcontext) -> Swap:
     """A swap that holds `make(host)` open, and `running` set, while the loop runs."""
 
     def replace(original: Function, module: ModuleType) -> Function:
-        pickers = {name: argument(original, name) for name in host.train_parameters}
+        signature = inspect.signature(original)
 
         @functools.wraps(original)
         def train(*args: Any, **kwargs: Any) -> Any:
             global running
-            host.entered({name: pick(args, kwargs) for name, pick in pickers.items()})
+            host.entered(signature.bind(*args, **kwargs).arguments)
             before, running = running, host
             try:
                 with make(host):

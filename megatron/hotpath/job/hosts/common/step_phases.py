@@ -16,7 +16,7 @@ from megatron.hotpath.formats.phases import Phase
 from megatron.hotpath.job.hosts.common import banner, first_steps, loop
 from megatron.hotpath.job.hosts.host import Host
 from megatron.hotpath.job.patches.step_phases import marking
-from megatron.hotpath.job.step import late, phases, stacks
+from megatron.hotpath.job.step import phases, stacks
 
 stacks.leave_out(__file__)
 
@@ -86,10 +86,7 @@ def _train_step(original: Function, module: ModuleType) -> Function:
         optimizer = pick_optimizer(args, kwargs)
         update = functools.partial(phases.run, Phase.OPTIMIZER, optimizer.step)
         with shadowed(optimizer, "step", update):
-            result = phases.run(Phase.TRAIN_STEP, original, *args, **kwargs)
-        if host and not host.has_other_loggers():
-            return result
-        return tuple(float(item) if isinstance(item, late.Late) else item for item in result)
+            return phases.run(Phase.TRAIN_STEP, original, *args, **kwargs)
 
     return train_step
 

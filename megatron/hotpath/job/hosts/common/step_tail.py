@@ -25,7 +25,7 @@ from megatron.hotpath.base.wrapping import Function
 from megatron.hotpath.engine import Swap
 from megatron.hotpath.job.hosts.common import loop
 from megatron.hotpath.job.hosts.host import Host
-from megatron.hotpath.job.step import late
+from megatron.hotpath.job.step import callers, late
 from megatron.hotpath.job.step.check_queue import ranks_where
 
 _dissent: list[late.Late] = []  # whether any rank skipped the last update
@@ -41,7 +41,6 @@ def _float32(number: float) -> float:
 def _reduce_max(host: Host, stat: Any, group: Any) -> Any:
     alone = torch.distributed.get_world_size(group) == 1
     stat = stat.tensor if isinstance(stat, late.Late) else -1.0 if stat is None else stat
-    result: Any
     if isinstance(stat, torch.Tensor):  # a norm, so never -1
         value, never_none = stat.detach().to(late.device(), torch.float32, copy=True), True
     elif alone:
@@ -51,10 +50,10 @@ def _reduce_max(host: Host, stat: Any, group: Any) -> Any:
         value, never_none = late.on_device(_float32(stat), torch.float32), stat >= 0
     if not alone:
         torch.distributed.all_reduce(value, torch.distributed.ReduceOp.MAX, group)
-    result = late.Late(value)
-    if never_none and not host.has_other_loggers():
-        return result
-    return None if result == -1 else float(result)
+    if never_none:
+        return callers.number(value)
+    result = float(late.Late(value))
+    return None if result == -1 else result
 
 
 def _logical_and(host: Host, updated: bool, group: Any) -> bool:
@@ -76,19 +75,19 @@ def _logical_and(host: Host, updated: bool, group: Any) -> bool:
 
 
 def _for_the_loop(target: str, first_parameter: str, ours: Function) -> Swap:
-    """Any other caller gets upstream's function, and so a real float."""
+    """Any other caller gets upstream's function."""
 
     def replace(original: Function, module: ModuleType) -> Function:
         @functools.wraps(original)
         def across_group(*args: Any, **kwargs: Any) -> Any:
-            caller = sys._getframe(1).f_code.co_name
-            if not (loop.running and args and caller in ("train_step", "training_log")):
+            host, caller = loop.running, callers.name_of(sys._getframe(1))
+            if not (host and args and caller in (host.functions.train_step, host.functions.log)):
                 return original(*args, **kwargs)
             group = next(iter((*args[1:], *kwargs.values())), None)  # each host has its own name
             if group is None:
                 state = importlib.import_module("megatron.core.parallel_state")
                 group = state.get_model_parallel_group()
-            return ours(loop.running, args[0], group)
+            return ours(host, args[0], group)
 
         return across_group
 

@@ -24,6 +24,7 @@ from megatron.hotpath.job.hosts.megatron_lm import (
 
 _LOOP = "megatron.training.training"
 _GLOBALS = "megatron.training.global_vars"
+_BEFORE_ANY_STEP = {"on_setup_start", "on_data_init_start", "on_train_start"}
 
 
 def _globals() -> ModuleType:
@@ -51,6 +52,7 @@ class MegatronLM(Host):
         "DistributedSignalHandler.signals_received",
     )
     ready = True
+    _callbacks: Any = None  # from Core 0.20
 
     def swaps(self) -> Mapping[str, Sequence[Swap]]:
         return {
@@ -62,6 +64,15 @@ class MegatronLM(Host):
             "profiler": hidden_profiler.swaps(self),
             "cpu-device": cpu_flags.SWAPS,
         }
+
+    def entered(self, arguments: Mapping[str, Any]) -> None:
+        self._callbacks = arguments.get("callback_manager")
+
+    def has_callbacks(self) -> bool:
+        # All events share one context, which keeps the norm of the last step.
+        if not hasattr(self._callbacks, "events"):  # none, or a list
+            return bool(self._callbacks)
+        return any(map(self._callbacks.has_callbacks, self._callbacks.events - _BEFORE_ANY_STEP))
 
     def _counts_in_args(self) -> bool:
         """Core 0.20 has a train state too, but its count misses resumes and skipped steps."""
