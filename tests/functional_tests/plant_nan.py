@@ -1,6 +1,7 @@
 """Our pretrain_gpt.py with a NaN planted in it, and a look at the weights when it ends.
 
 PLANT is "loss", "bucket" or "graph", the rank, the step, and "once" or "always" (on the rerun too).
+SPIKE is a rank whose loss counts as a spike in that step.
 """
 
 import json
@@ -43,6 +44,9 @@ def planting_step(forward, data, model, *args, **kwargs):
             weights = dict(model[0].named_parameters())
             name = next(name for name in weights if name.endswith("0.mlp.linear_fc1.weight"))
             weights[name].register_hook(poison)
+    if os.environ.get("SPIKE") == os.environ["RANK"] and step_number() == int(step):
+        machine = training.get_rerun_state_machine()
+        machine.large_value_counts["loss"], machine.max_values["loss"] = 100, 0.01
     for factor in factors:
         factor.fill_(poison(1.0))
     return train_step(forward, data, model, *args, **kwargs)

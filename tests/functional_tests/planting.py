@@ -9,10 +9,10 @@ from tests import jobs
 SCRIPT = Path(__file__).with_name("plant_nan.py")
 
 
-def plant(folder, what, *flags, run=jobs.run, **options):
+def plant(folder, what, *flags, run=jobs.run, spike="", **options):
     flags = [*jobs.SMALL, "--train-iters", 4, "--result-rejected-tracker-filename", "log", *flags]
     options = {"forked": True, "check": False, "timeout": 240} | options
-    job = run(folder, *flags, script=[SCRIPT], env={"PLANT": what}, **options)
+    job = run(folder, *flags, script=[SCRIPT], env={"PLANT": what, "SPIKE": spike}, **options)
     job.finite = [json.loads(path.read_text()) for path in sorted(folder.glob("finite-*"))]
     job.tracked = re.sub(r"ts=\S+ \S+ ", "", (folder / "log").read_text()).splitlines()
     return job

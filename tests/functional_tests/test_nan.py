@@ -48,6 +48,17 @@ def test_upstream_lets_a_nan_in_the_first_step_into_the_weights(tmp_path):
     assert (job.codes, job.finite) == ([0], [False])
 
 
+@pytest.mark.parametrize("spike", [0, 1], ids=["on-another-rank", "on-the-same-rank"])
+def test_a_loss_spike_does_not_let_a_nan_gradient_through(tmp_path, spike):
+    flags = ["--check-for-spiky-loss", "--train-iters", 3, "--save", "saved", "--save-interval", 3]
+    stock = plant(tmp_path / "stock", "bucket 1 3 always", *flags, *STOCK, spike=spike)
+    assert stock.codes == [0, 0] and not all(stock.finite)
+    patched = plant(tmp_path / "patched", "bucket 1 3 always", *flags, spike=spike)
+    assert (patched.codes, patched.finite) == ([17, 17], [True, True])
+    assert all("not finite on rank 1" in output for output in patched.outputs)
+    assert list(stock.folder.glob("saved/iter*")) and not list(patched.folder.glob("saved/iter*"))
+
+
 @pytest.mark.parametrize("what", ["loss 1 1 once", "bucket 1 3 once"])
 def test_with_reruns_disabled_every_rank_stops(tmp_path, what):
     job = plant(tmp_path, what, "--rerun-mode", "disabled")

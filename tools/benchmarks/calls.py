@@ -19,6 +19,7 @@ import torch
 
 from megatron import hotpath
 from megatron.hotpath.base import cores
+from megatron.hotpath.job.step import callers
 
 ROUNDS = 15
 CHECKS = 106  # values checked in a step of the 8B example: 8 losses and 98 buckets
@@ -44,6 +45,8 @@ def validate_result() -> float:
 
     machine = rerun.RerunStateMachine(mode=rerun.RerunMode.VALIDATE_RESULTS)
     values = list(torch.rand(CHECKS).unbind())
+
+    callers.steps.add(f"{__name__}:step")  # like Megatron's, it has the gate before any update
 
     def step(values: list[Any]) -> float:
         machine.should_run_forward_backward(None)

@@ -12,7 +12,14 @@ import re
 import pytest
 import torch
 
+from megatron.hotpath.job.step import callers
+
 Check = collections.namedtuple("Check", "message kind fatal values")  # first run, rerun, resumed
+
+
+@pytest.fixture(autouse=True)
+def run_step_is_known(monkeypatch):
+    monkeypatch.setattr(callers, "steps", {f"{__name__}:run_step"})
 
 
 def random_step(rng):
@@ -21,6 +28,8 @@ def random_step(rng):
         good = rng.uniform(1, 2)
         bad = rng.choice([math.nan, math.inf, -math.inf, 1e6]) if rng.random() < 0.08 else good
         values = (bad, *(rng.choice([bad, bad, good]) for _ in range(2)))
+        if rng.random() < 0.1:  # a spike, or a value that goes wrong only in a rerun
+            values = rng.choice([(1e6, 1e6, 1e6), (good, math.nan, math.inf)])
         source, fatal = rng.choice(["loss", "bucket #0"]), rng.random() < 0.8
         for kind in rng.choice([["nan", "inf"], ["nan", "inf", "spiky"], ["nan"], ["inf"]]):
             checks.append(Check(f"{kind} in {source}", kind, fatal and kind != "spiky", values))
@@ -28,16 +37,20 @@ def random_step(rng):
 
 
 def run_step(machine, checks, resumed=False):
+    """Also notes in `machine.poisoned` whether a fatal check was given what it rejects."""
     spiky = functools.partial(
         machine.is_unexpectedly_large, threshold=10, context="", num_samples=2
     )
     tests = {"nan": torch.isnan, "inf": torch.isinf, "spiky": spiky}
-    passes = 0
+    passes, machine.poisoned = 0, False
     while machine.should_run_forward_backward(None):
         tensors = {}  # as in Megatron, the checks of one value are given one tensor
         for check in checks:
             value = torch.tensor(check.values[2 if resumed else passes])
             value = tensors.setdefault(id(check.values), value)
+            number = check.values[2 if resumed else passes]
+            rejected = math.isnan(number) if check.kind == "nan" else math.isinf(number)
+            machine.poisoned |= check.fatal and rejected
             machine.validate_result(value, tests[check.kind], check.message, fatal=check.fatal)
         passes += 1
     return passes, machine.should_checkpoint_and_exit()
@@ -48,8 +61,11 @@ def saved(machine):
     return pickle.loads(pickle.dumps(state | {"sharded": state["sharded"].data}))
 
 
+POISONED = "an update followed a non-finite value"
+
+
 def history(rerun, seed, tracker):
-    """Everything that a job of a few steps would decide, save and write."""
+    """Everything that a job of a few steps would decide, save and write, up to a POISONED step."""
     rng = random.Random(seed)
     random.seed(seed)  # the error injector's
     tracker.write_text("")
@@ -68,8 +84,11 @@ def history(rerun, seed, tracker):
                 machine = new()
                 machine.load_state_dict(state)
                 machine.suspicious_node = rng.choice([machine.suspicious_node, "another"])
-                events.append((run_step(machine, checks, resumed=True), repr(saved(machine))))
-            if stop:
+                passes, (_, stops_again, code) = run_step(machine, checks, resumed=True)
+                events.append((passes, False, stops_again, code, repr(saved(machine))))
+            if machine.poisoned and not events[-1][2]:
+                events[-1] = POISONED
+            if stop or events[-1] is POISONED:
                 break
     except RuntimeError as error:
         events.append(str(error))
@@ -86,9 +105,15 @@ def test_random_checks_get_upstreams_decisions_state_and_messages(megatron_with,
                 outcome = history(core.rerun_state_machine, seed, tmp_path / "tracker")
                 outcomes[disable].append((seed, *outcome, caplog.messages))
     stock = outcomes.pop("all")
+    assert outcomes.pop("deferred-checks") == stock
+    assert sum(POISONED in events for _, events, *_ in stock) > 5
     for patched in outcomes.values():
         for ours, theirs in zip(patched, stock, strict=True):
-            assert ours == theirs
+            if POISONED in theirs[1]:
+                *before, (_, _, stop, code, _) = ours[1]
+                assert (before, stop, code) == (theirs[1][:-1], True, 17)
+            else:
+                assert ours == theirs
 
     everything = repr(stock)
     for ending in (
@@ -115,10 +140,12 @@ GOOD = [Check("m", kind, True, (1.0,) * 3) for kind in ("nan", "inf")]
 def test_a_value_is_judged_as_it_was_when_checked(machine):
     run_step(machine, GOOD)
     loss = torch.ones(())
+    callers.steps.add(f"{__name__}:test_a_value_is_judged_as_it_was_when_checked")
     assert machine.should_run_forward_backward(None)
     machine.validate_result(loss, torch.isnan, "m")
     machine.validate_result(loss.fill_(math.nan), torch.isnan, "m")
     loss.zero_()
+    assert not machine.rerun_requested  # so it was put off
     assert machine.should_run_forward_backward(None)
     assert machine.failed_validation_call.sequence == 2
 
@@ -140,6 +167,56 @@ def test_a_nan_in_the_first_step_stops_without_a_checkpoint(machine):
         (False, True, 17),
     )
     assert machine.failed_validation_call.sequence == 3
+
+
+def test_while_gathering_determinism_statistics_a_nan_stops_the_job(machine):
+    machine.set_mode(type(machine.mode).REPORT_DETERMINISM_STATS)
+    machine._maybe_report_stats = lambda: None  # up to Core 0.18 it raises, on stock too
+    assert run_step(machine, GOOD) == (2, (False, False, 0))
+    with pytest.raises(RuntimeError, match="not finite on rank 0"):
+        run_step(machine, [Check("m", "nan", True, (math.nan,) * 3)])
+
+
+def updating_inside_the_loop(machine, loss, weight):
+    while machine.should_run_forward_backward(None):
+        machine.validate_result(loss, torch.isnan, "m")
+        if not getattr(machine, "rerun_requested", False):
+            weight -= loss
+
+
+def skipping_bad_batches(machine, loss, weight):
+    while machine.should_run_forward_backward(None):
+        try:
+            machine.validate_result(loss, torch.isnan, "m")
+        except RuntimeError:
+            loss = 0
+    weight -= loss
+
+
+@pytest.mark.parametrize(
+    ("loop", "mode"),
+    [
+        (updating_inside_the_loop, "disabled"),
+        (updating_inside_the_loop, "validate_results"),
+        (skipping_bad_batches, "disabled"),
+    ],
+)
+def test_a_loop_of_the_users_own_ends_as_on_stock(megatron_with, loop, mode):
+    def train(disable):
+        with megatron_with(disable) as core:
+            rerun, weight = core.rerun_state_machine, torch.zeros(())
+            machine = rerun.RerunStateMachine(mode=rerun.RerunMode(mode))
+            for step, loss in enumerate(torch.tensor([1, 2, math.nan, 4])):
+                try:
+                    loop(machine, loss, weight)
+                except RuntimeError as error:
+                    return step, weight.item(), str(error)
+                if machine.should_checkpoint_and_exit()[1]:
+                    break
+            return step, weight.item()
+
+    stock = train("all")
+    assert train("") == stock and stock[:2] in [(2, -3), (3, -7)]
 
 
 def test_evaluation_is_checked_on_the_spot(machine):

@@ -7,12 +7,16 @@ in the one all-reduce and read that the step has anyway: the gate before the opt
 Only if that finds something are the queued checks replayed, in order, through upstream's own
 `validate_result`. So its decisions, messages, tracker lines and exit codes stay its own.
 
-Two things are stronger than upstream. A process's first step is checked. And with
-`--rerun-mode disabled` every rank stops at the gate, where upstream leaves the others waiting in
-a collective.
+Checks are put off only in a loop that we know to have the gate before its update, and only where
+no code of the user's could catch what they raise. Any other check is made on the spot.
+
+Three things are stronger than upstream. A process's first step is checked. A NaN stops the job
+even if a check that is not fatal failed too. And with `--rerun-mode disabled` every rank stops at
+the gate, where upstream leaves the others waiting in a collective.
 """
 
 import functools
+import threading
 from types import ModuleType
 from typing import Any
 
@@ -20,6 +24,7 @@ import torch
 
 from megatron.hotpath.base.wrapping import Function
 from megatron.hotpath.engine import Patch, Swap
+from megatron.hotpath.job.step import callers
 from megatron.hotpath.job.step.check_queue import FINITE_TESTS, CheckQueue, ranks_where
 
 _MACHINE = "megatron.core.rerun_state_machine:RerunStateMachine"
@@ -32,45 +37,96 @@ def _queue(machine: Any) -> CheckQueue:
         return vars(machine).setdefault("_hotpath_checks", CheckQueue())
 
 
+def _is_fatal(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return bool(kwargs.get("fatal", args[2] if len(args) > 2 else True))
+
+
+def _is_non_finite(result: Any) -> bool:
+    return isinstance(result, torch.Tensor | float) and not torch.as_tensor(result).isfinite().all()
+
+
+def _missing_no_nan(original: Function, module: ModuleType) -> Function:
+    """Once a check has failed, upstream makes no other in that step or its rerun. And if that one
+    was not fatal, it lets all ranks update. So from then on we look for non-finite values too."""
+    calm = (module.RerunState.INITIAL_RUN, module.RerunState.NOT_RUNNING_YET)
+
+    def validate(
+        self: Any, result: Any, rejection_func: Function, message: str, *args: Any, **kwargs: Any
+    ) -> None:
+        original(self, result, rejection_func, message, *args, **kwargs)
+        if (
+            self.mode is not module.RerunMode.DISABLED
+            and (self.rerun_requested or self.state not in calm)
+            and _is_fatal(args, kwargs)
+            and _is_non_finite(result)
+            and rejection_func(result)
+        ):
+            _queue(self).non_finite = message
+
+    return validate
+
+
 def _validate(original: Function, module: ModuleType) -> Function:
     initial_run = module.RerunState.INITIAL_RUN
     validating, disabled = module.RerunMode.VALIDATE_RESULTS, module.RerunMode.DISABLED
+    on_the_spot = _missing_no_nan(original, module)
 
     @functools.wraps(original)
     def validate_result(
         self: Any, result: Any, rejection_func: Function, message: str, *args: Any, **kwargs: Any
     ) -> None:
-        mode = self.mode
-        # Evaluation and reruns have no gate of ours, and are checked on the spot.
         # From Core 0.21, upstream collects the checks made during a CUDA graph's capture, and
         # makes them again after each replay. Those are the ones that we queue.
-        if (
-            self.state is not initial_run
-            or (mode is not validating and mode is not disabled)
-            or getattr(self, "_captured_validation_calls", None) is not None
-        ):
+        if getattr(self, "_captured_validation_calls", None) is not None:
             return original(self, result, rejection_func, message, *args, **kwargs)
+        mode = self.mode
+        if self.state is not initial_run or (mode is not validating and mode is not disabled):
+            # Evaluation and reruns have no gate of ours.
+            return on_the_spot(self, result, rejection_func, message, *args, **kwargs)
         queue = _queue(self)
-        check = (original, rejection_func, message, args, kwargs)
+        check = (on_the_spot, rejection_func, message, args, kwargs)
         can_wait = rejection_func in FINITE_TESTS and isinstance(result, torch.Tensor)
 
-        if mode is disabled:
+        if mode is validating and not self.first_iteration_complete:
+            original(self, result, rejection_func, message, *args, **kwargs)  # only counts it
+            if can_wait and _is_fatal(args, kwargs):
+                caller = module.Caller(message, module.safe_get_rank())
+                queue.add(result, check, module.Call(caller, self.validation_counts[caller]))
+        elif why := _why_not_later(queue, raises=mode is disabled):
+            queue.replay(self)
+            with callers.waiting(f"This check is made on the spot, because {why}."):
+                on_the_spot(self, result, rejection_func, message, *args, **kwargs)
+        elif mode is disabled:
             queue.add(result, check, None, copy=can_wait)
             if not can_wait:
                 queue.replay(self)
-        elif not self.first_iteration_complete:
-            original(self, result, rejection_func, message, *args, **kwargs)  # only counts it
-            if can_wait and kwargs.get("fatal", args[2] if len(args) > 2 else True):
-                caller = module.Caller(message, module.safe_get_rank())
-                queue.add(result, check, module.Call(caller, self.validation_counts[caller]))
         elif can_wait and self.logged_sdc_enabled and not self.error_injector.should_inject_errors:
             queue.add(result, check, self._get_validation_call_info(message))
         else:
             # Upstream skips every check after a failed one, and the spike check has state.
             queue.replay(self)
-            original(self, result, rejection_func, message, *args, **kwargs)
+            on_the_spot(self, result, rejection_func, message, *args, **kwargs)
 
     return validate_result
+
+
+def _why_not_later(queue: CheckQueue, raises: bool) -> str:
+    if queue.opened_by not in callers.steps:
+        return f"{queue.opened_by} may update the weights before the gate"
+    catcher = raises and callers.catcher(queue.thread)
+    return f"{catcher} may catch its error" if catcher else ""
+
+
+def _stop_if_non_finite(machine: Any, module: ModuleType) -> None:
+    """After a rerun that upstream would follow with an update."""
+    seen = _queue(machine).non_finite
+    if failed := ranks_where(seen is not None):
+        text = f"Stopping before the update: a value was not finite on rank {failed[0]}"
+        text += f" (here: {seen})" if seen else ""
+        if machine.mode is module.RerunMode.REPORT_DETERMINISM_STATS:  # it has no exit check
+            raise RuntimeError(text)
+        module.logger.error(text)
+        machine.state = module.RerunState.RERUNNING_IN_PLACE  # the exit check then gives code 17
 
 
 def _gate(original: Function, module: ModuleType) -> Function:
@@ -78,9 +134,19 @@ def _gate(original: Function, module: ModuleType) -> Function:
 
     @functools.wraps(original)
     def should_run_forward_backward(self: Any, *args: Any, **kwargs: Any) -> bool:
-        if self.state is not states.INITIAL_RUN or self.mode is modes.REPORT_DETERMINISM_STATS:
-            return original(self, *args, **kwargs)
         queue = _queue(self)
+        if self.state is states.NOT_RUNNING_YET:
+            queue.open(callers.nearest(), threading.get_ident())
+            return original(self, *args, **kwargs)
+        if self.state is not states.INITIAL_RUN:
+            again = original(self, *args, **kwargs)
+            if self.state is states.NOT_RUNNING_YET:
+                _stop_if_non_finite(self, module)
+            return again
+        if self.mode is modes.REPORT_DETERMINISM_STATS or (
+            self.mode is modes.DISABLED and queue.opened_by not in callers.steps
+        ):
+            return original(self, *args, **kwargs)
         if queue.all_ranks_clear(alarmed=self.mode is not modes.DISABLED and self.rerun_requested):
             queue.cleared = True
             try:

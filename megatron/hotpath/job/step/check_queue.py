@@ -33,7 +33,13 @@ class CheckQueue:
 
     def __init__(self) -> None:
         self.cleared = False  # the gate has just heard from all ranks that nothing is wrong
+        self.open("", 0)
+
+    def open(self, caller: str, thread: int) -> None:
+        """A step begins. One that ended in an exception may have left checks behind."""
+        self.opened_by, self.thread = caller, thread
         self.error: RuntimeError | None = None  # a fatal failure, held until all ranks can stop
+        self.non_finite: str | None = None  # the message of a fatal check that saw such a value
         self._reset()
 
     def _reset(self) -> None:
@@ -69,6 +75,8 @@ class CheckQueue:
 
     def replay(self, machine: Any) -> None:
         """Make the queued checks now, each under the identity that it was given at the time."""
+        if not self._checks:
+            return
         checks, counts = self._checks, machine.validation_counts
         first_iteration_complete = machine.first_iteration_complete
         self._reset()
