@@ -32,6 +32,9 @@ def forward_step(loader, model):
         training._TRAIN_START_TIME = time.time() - 60 * float(minutes)
     if step_number() == 5:
         args.hidden_dropout = 0.25
+    names = ("before", "after") if step_number() == 6 else ("after", "before")
+    vars(args).pop(names[0], None)
+    setattr(args, names[1], True)
     config = core_transformer_config_from_args(args)
     assert config.hidden_dropout == args.hidden_dropout
     config.hidden_dropout = None  # must not reach the next caller

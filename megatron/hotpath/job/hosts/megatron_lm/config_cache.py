@@ -30,12 +30,12 @@ _PROGRESS = {
 class _Remembered:
     def __init__(self, args: Any, config: Any) -> None:
         self.config = config
-        self._count = len(vars(args))
+        self._names = list(vars(args))
         self._pick = operator.attrgetter(*(vars(args).keys() - _PROGRESS))
         self._values = self._pick(args)
 
     def fits(self, args: Any) -> bool:
-        same_names = len(vars(args)) == self._count
+        same_names = list(vars(args)) == self._names
         return same_names and all(map(operator.is_, self._pick(args), self._values))
 
 
