@@ -47,9 +47,9 @@ def old_job(released):
 
 
 def within(old, new):
-    """Documents may gain keys."""
+    """Documents may gain keys, and advice may be reworded."""
     if isinstance(old, dict):
-        return all(key in new and within(value, new[key]) for key, value in old.items())
+        return all(k in new and (k == "advice" or within(v, new[k])) for k, v in old.items())
     if isinstance(old, list):
         return len(old) == len(new) and all(map(within, old, new))
     return old == new
@@ -72,9 +72,22 @@ def test_its_checkpoint_resumes_and_its_record_goes_on(old_job, tmp_path):
     shutil.copytree(old_job.folder / "tb", tmp_path / "tb")
     flags = [*FLAGS, "--load", old_job.folder / "saved", "--ckpt-step", 4]
     resumed = jobs.run(tmp_path, *flags, core_version=CORE, forked=True)
-    assert resumed.losses == {step: old_job.losses[step] for step in range(5, 9)}
+    # After a resume, Megatron's second log line is the mean of the first two steps.
+    assert [resumed.losses[step] for step in (5, 7, 8)] == [old_job.losses[s] for s in (5, 7, 8)]
     report = json.loads(hotpath(jobs.ROOT, "report", "tb", "--json", cwd=tmp_path))
     assert (report["steps"], report["ranks"], report["warnings"]) == (8, 2, [])
+
+
+def test_a_rank_that_still_runs_it_is_named(released, tmp_path):
+    roots = [str(jobs.ROOT), str(released)]
+    script = tmp_path / "by_rank.py"
+    script.write_text(
+        f"import os, sys\nsys.path.insert(0, {roots}[int(os.environ['RANK'])])\n"
+        "from megatron.hotpath.gpt import main\nmain()"
+    )
+    job = jobs.run(tmp_path, *FLAGS, script=[script], core_version=CORE, forked=True, check=False)
+    assert job.codes[0] == 2 and not job.losses
+    assert "rank 1 started without hotpath, or with an older one" in job.outputs[0]
 
 
 @pytest.mark.parametrize("verb", VERBS)

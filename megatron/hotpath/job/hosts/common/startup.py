@@ -1,4 +1,4 @@
-"""Our place in Megatron's start-up: the check for a GPU, and the list of patches."""
+"""Our place in Megatron's start-up: the check for a GPU, and the list of patches on each rank."""
 
 import contextlib
 import dataclasses
@@ -15,7 +15,7 @@ from megatron.hotpath.base import console, settings
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.base.wrapping import Function
 from megatron.hotpath.engine import Patch, Swap
-from megatron.hotpath.job.hosts.common import banner, first_steps, loop
+from megatron.hotpath.job.hosts.common import agreement, banner, first_steps, loop
 from megatron.hotpath.job.hosts.host import Host
 
 _LIST = "the list of patches"
@@ -43,7 +43,8 @@ def swaps(host: Host) -> tuple[Swap, ...]:
                 stop_without_a_device()
             banner.announce(host.loop)
             first_steps.expect_the_loop()
-            return original(*args, **kwargs)
+            with agreement.at_the_first_barrier():
+                return original(*args, **kwargs)
 
         return initialize_megatron
 
@@ -59,17 +60,16 @@ def swaps(host: Host) -> tuple[Swap, ...]:
 
 
 def patch(hosts: Sequence[Host]) -> Patch:
-    def announce_unless_said() -> None:
+    def before_the_groups() -> None:
         """For a loop of the user's own, which may never import a host's."""
         if not banner.announced():
             banner.announce(next((host.loop for host in hosts if host.loop in sys.modules), None))
+        agreement.compare()
 
     groups = "megatron.core.parallel_state:initialize_model_parallel"
     return Patch(
         name="startup",
         reason="Lists our flags in --help, stops a run with no GPU, and prints each patch's state.",
-        swaps=(
-            dataclasses.replace(loop.calling_first(groups, announce_unless_said), provides=_LIST),
-        ),
+        swaps=(dataclasses.replace(loop.calling_first(groups, before_the_groups), provides=_LIST),),
         essential=True,
     )
