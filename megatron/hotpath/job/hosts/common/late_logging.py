@@ -19,13 +19,14 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from megatron.hotpath.base import console
 from megatron.hotpath.base.wrapping import Function, shadowed
 from megatron.hotpath.engine import Patch, Swap
 from megatron.hotpath.job.hosts.common import loop
 from megatron.hotpath.job.hosts.host import Host
-from megatron.hotpath.job.step import late
+from megatron.hotpath.job.step import callers, late
 
-_CRASH_PATIENCE_SECONDS = 10
+_PATIENCE_SECONDS = 10
 
 _held: list[tuple[Function, str, Any, Any, float, dict[str, Any]]] = []
 
@@ -72,24 +73,39 @@ def _flush(host: Host) -> None:
         host.tensorboard().flush()
 
 
-def _flush_after_a_crash(host: Host) -> None:
-    """The device may be broken, or stuck in a collective. Neither may hide the real error."""
+def _read_held() -> bool:
+    """On the way out the device may be broken, or stuck in a collective. Neither may keep us."""
+    done = threading.Event()
+    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
 
     def attempt() -> None:
-        with contextlib.suppress(Exception):
-            _flush(host)
+        # A read on the new thread's own stream would not wait for the values to be computed.
+        with contextlib.suppress(RuntimeError), torch.cuda.stream(stream):
+            for _, _, value, *_ in _held:
+                if isinstance(value, late.Late):
+                    float(value)
+            done.set()
 
     thread = threading.Thread(target=attempt, daemon=True)
     thread.start()
-    thread.join(_CRASH_PATIENCE_SECONDS)
+    thread.join(_PATIENCE_SECONDS)
+    return done.is_set()
 
 
 @contextlib.contextmanager
 def _flushing_at_the_end(host: Host) -> Iterator[None]:
     try:
         yield
-    except BaseException:
-        _flush_after_a_crash(host)
+    except BaseException as ending:
+        try:
+            if _read_held():
+                _flush(host)
+            else:
+                console.warn("TensorBoard lacks the last step: the GPU did not give its values")
+        except Exception as error:
+            if isinstance(ending, SystemExit):  # which is how a loop ends early, as planned
+                raise
+            console.warn(f"TensorBoard lacks the last step: {error!r}")  # the crash matters more
         raise
     _flush(host)
 
@@ -105,8 +121,9 @@ def swaps(host: Host) -> tuple[Swap, ...]:
             _write_held()
             prints = pick_step(args, kwargs) % host.setting("logger", "log_interval") == 0
             writer = host.tensorboard()
+            holds = writer and not callers.foreign(writer.add_scalar)
             with (
-                _holding(writer) if writer else contextlib.nullcontext(),
+                _holding(writer) if holds else contextlib.nullcontext(),
                 contextlib.nullcontext() if prints else _CopyWithoutWaiting(),
             ):
                 result = original(*args, **kwargs)
