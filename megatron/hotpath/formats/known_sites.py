@@ -78,6 +78,14 @@ SITES = (
     ),
     KnownSite(
         "file_io",
+        ("datasets/indexed_dataset.py",),
+        ("read",),
+        "With --no-mmap-bin-files, Megatron opens the dataset again for every document.",
+        None,
+        "Drop that flag, unless this filesystem is slow to map: `hotpath storage` measures both.",
+    ),
+    KnownSite(
+        "file_io",
         ("training/checkpointing.py",),
         ("save_checkpoint",),
         "Megatron is saving a checkpoint.",
@@ -87,7 +95,7 @@ SITES = (
     KnownSite(
         "host_sync",
         ("async_utils.py", "async_ckpt/core.py"),
-        ("sync_all_async_calls", "maybe_finalize_async_calls"),
+        ("sync_all_async_calls", "maybe_finalize_async_calls", "maybe_finalize_async_save"),
         "While an --async-save is pending, the ranks agree in every step whether it has finished.",
         None,
         "It ends with the save. Faster storage for --save shortens that.",
@@ -167,7 +175,7 @@ SITES = (
     ),
     KnownSite(
         "host_sync",
-        ("dist_signal_handler.py", "utils/sig_utils.py"),
+        ("dist_signal_handler.py", "utils/sig_utils.py", _OURS),
         ("signals_received",),
         "With --exit-signal-handler, the ranks' signal flags are read after every step.",
         None,

@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 
-from megatron.hotpath.job.recording.audit import listing
+from megatron.hotpath.job.recording.audit import listing, workers
 from megatron.hotpath.job.recording.audit.window import watching
 
 
@@ -117,9 +117,28 @@ def test_the_listing_sets_other_threads_apart_and_keeps_a_path_as_text():
             look(f"\x1b[2J\n{index}")
         thread = threading.Thread(target=look, args=("elsewhere",), name="writer")
         thread.start(), thread.join()
-    lines = list(listing.lines({0: {}, 3: ledger.sites}, range(5, 7), {}, gpu=False))
+    lines = list(listing.lines({0: {}, 3: ledger.sites}, range(5, 7), {}, gpu=False, workers={}))
     assert lines[0].startswith("audit of steps 5-6 on ranks 0, 3.")
     assert lines[1] == "file calls: 10" and lines[2].endswith("| rank 3")
     assert lines[3] == r"    path: \x1b[2J\n0, \x1b[2J\n1, \x1b[2J\n2 and others"
     others = lines.index("on other threads, not holding up the step: 1")
     assert "thread writer" in lines[others + 1]
+
+
+def test_a_spawned_worker_is_heard_and_one_that_has_ended_is_not_taken_for_clean(tmp_path):
+    def started(paths, context):
+        options = {"collate_fn": os.path.exists, "multiprocessing_context": context}
+        loader = torch.utils.data.DataLoader(paths, None, num_workers=1, **options)
+        iterator = object.__new__(torch.utils.data.dataloader._MultiProcessingDataLoaderIter)
+        workers.start_listening(type(iterator).__init__, iterator, loader)
+        assert next(iterator) and loader.worker_init_fn is None
+        return iterator
+
+    long, short = started([str(tmp_path)] * 99, "spawn"), started([str(tmp_path)] * 2, "fork")
+    with workers.watching() as heard:
+        assert all(next(long) for _ in range(10)) and list(short) == [True]
+    assert (heard.workers, heard.silent) == (2, 1)
+    ((site, tally),) = heard.sites.items()
+    assert (site.call, tally.paths) == ("stat", [str(tmp_path)]) and 8 <= tally.count <= 12
+    lines = list(listing.lines({0: {}}, range(5, 7), {}, False, {0: heard}))
+    assert lines[1] == "file calls, without the loader's: none" and "Not heard" in lines[-2]

@@ -1,12 +1,16 @@
 """`--hotpath-audit-steps`: every file call and host wait in those steps, with its stack.
 
-Nothing is wrapped or watched before the first of them, and nothing is left after the last.
+Nothing is watched before the first of them, or after the last.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
 
 from megatron.hotpath.base import console, settings
+from megatron.hotpath.base.wrapping import Function
 from megatron.hotpath.engine import Patch, Swap
 from megatron.hotpath.job.hosts.common import loop
 from megatron.hotpath.job.hosts.host import Host
@@ -30,6 +34,18 @@ def _auditing(host: Host) -> Iterator[None]:
         yield
 
 
+def _starting_workers(original: Function, module: ModuleType) -> Function:
+    @functools.wraps(original)
+    def __init__(self: Any, loader: Any) -> None:
+        if settings.current.audit_steps is None:
+            return original(self, loader)
+        from megatron.hotpath.job.recording.audit import workers
+
+        workers.start_listening(original, self, loader)
+
+    return __init__
+
+
 def swaps(host: Host) -> tuple[Swap, ...]:
     return (loop.around_training(host, _auditing),)
 
@@ -37,7 +53,14 @@ def swaps(host: Host) -> tuple[Swap, ...]:
 PATCH = Patch(
     name="audit",
     reason="Lists the file calls and host waits in the steps that --hotpath-audit-steps names.",
-    swaps=(),
+    swaps=(
+        Swap(
+            "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter.__init__",
+            _starting_workers,
+            parameters=("loader",),
+            provides="loader workers",
+        ),
+    ),
     requires=("phases",),
     asked_by=("--hotpath-audit-steps",),
     needs_loop=True,

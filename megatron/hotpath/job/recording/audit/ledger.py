@@ -13,7 +13,7 @@ import torch
 
 from megatron.hotpath.formats.known_sites import Cause
 from megatron.hotpath.formats.phases import Phase
-from megatron.hotpath.job.step import phases, stacks
+from megatron.hotpath.job.step import callers, phases, stacks
 
 MAX_PATHS = 3  # kept per site: a loader may open a new file each time
 
@@ -40,6 +40,7 @@ class Site(NamedTuple):
     thread: str  # "" for the training thread
     background: bool
     stack: tuple[Frame, ...]  # outermost first
+    reason: str = ""  # why one of our patches left this wait in place
 
 
 @dataclass
@@ -47,6 +48,11 @@ class Tally:
     count: int = 0
     seconds: float = 0.0
     paths: list[str] = field(default_factory=list)  # one more than is shown, if there are more
+
+    def add(self, other: "Tally") -> None:
+        self.count += other.count
+        self.seconds += other.seconds
+        self.paths = list(dict.fromkeys([*self.paths, *other.paths]))[: MAX_PATHS + 1]
 
 
 def _stack(frame: FrameType | None) -> tuple[Frame, ...]:
@@ -59,7 +65,7 @@ def _stack(frame: FrameType | None) -> tuple[Frame, ...]:
             # A schedule runs its first and last microbatches from lines of their own.
             schedule = frames and function.startswith("forward_backward_")
             frames.append(Frame(file, 0 if schedule else frame.f_lineno, function))
-            if function == "train" and "/megatron/" in file:
+            if (function == "train" and "/megatron/" in file) or function == "_worker_loop":
                 break
         frame = frame.f_back
     return tuple(reversed(frames))
@@ -81,7 +87,9 @@ class Ledger:
             place = phase, "autograd", False
         else:
             place = "", threading.current_thread().name, True
-        tally = self.sites.setdefault(Site(cause, call, *place, _stack(sys._getframe())), Tally())
+        reason = callers.waiting_for if cause == "host_sync" else ""
+        site = Site(cause, call, *place, _stack(sys._getframe()), reason)
+        tally = self.sites.setdefault(site, Tally())
         tally.count += 1
         if path and path not in tally.paths and len(tally.paths) <= MAX_PATHS:
             tally.paths.append(path)

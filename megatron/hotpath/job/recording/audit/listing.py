@@ -2,48 +2,63 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from megatron.hotpath.base.text import name_numbers, one_line
 from megatron.hotpath.formats import known_sites
 from megatron.hotpath.job.recording import timers
 from megatron.hotpath.job.recording.audit.ledger import MAX_PATHS, Frame, Site, Tally
-from megatron.hotpath.job.step import check_queue
+from megatron.hotpath.job.recording.audit.workers import Heard
+from megatron.hotpath.job.step.check_queue import CheckQueue
 
 _DEPTH = 14  # frames shown, innermost
 _DEPTH_IN_BACKGROUND = 4
 _LIBRARY = re.compile(r".*/(?:(?:site|dist)-packages/|lib/python[\d.]+/|(?=megatron/))")
-_OURS = {  # by the beginning of a file's path
-    timers.__path__[0]: "Timers are read, and compared across ranks, in the steps that print them.",
-    check_queue.__file__: "The one read that a step needs: it keeps a NaN from the weights.",
-}
+_TIMERS = "Timers are read, and compared across ranks, in the steps that print them."
+_GATE = "The one read that a step needs: it keeps a NaN from the weights."
 
 type ByRank = dict[int, Tally]
+type Seen = Mapping[int, Mapping[Site, Tally]]  # by rank
 
 
 def lines(
-    ranks: Mapping[int, Mapping[Site, Tally]], steps: range, states: Mapping[str, str], gpu: bool
+    ranks: Seen, steps: range, states: Mapping[str, str], gpu: bool, workers: Mapping[int, Heard]
 ) -> Iterator[str]:
     """`states` maps each patch's name to its state in this run."""
-    sites: dict[Site, ByRank] = defaultdict(dict)
-    for rank, seen in ranks.items():
-        for site, tally in seen.items():
-            sites[site][rank] = tally
     yield (
         f"audit of {name_numbers('step', steps)} on {name_numbers('rank', ranks)}. "
         "Counts and times are totals of these steps, on the rank with the most."
     )
+    in_workers = {rank: heard.sites for rank, heard in workers.items()}
+    silent = [rank for rank, heard in workers.items() if heard.silent]
+    files = "file calls" + (", without the loader's" if silent or any(in_workers.values()) else "")
     waits = "host waits" if gpu else "host waits that a GPU would have"
-    for heading, chosen in {
-        "file calls": [s for s in sites if s.cause == "file_io" and not s.background],
-        waits: [s for s in sites if s.cause == "host_sync" and not s.background],
-        "on other threads, not holding up the step": [s for s in sites if s.background],
-    }.items():
-        count = max(sum(seen[s].count for s in chosen if s in seen) for seen in ranks.values())
-        yield f"{heading}: {count or 'none'}"
-        for site in sorted(chosen, key=lambda site: -_seconds(sites[site])):
-            yield from map(one_line, _describe(site, sites[site], states))
-    yield "Not seen: page faults on mapped files, calls inside compiled libraries, loader workers."
+    yield from _section(files, ranks, states, lambda s: s.cause == "file_io" and not s.background)
+    yield from _section(waits, ranks, states, lambda s: s.cause != "file_io" and not s.background)
+    if any(heard.workers > heard.silent for heard in workers.values()):
+        heading = "in loader workers, holding up the step if they fall behind"
+        yield from _section(heading, in_workers, states, lambda site: True)
+    heading = "on other threads, not holding up the step"
+    yield from _section(heading, ranks, states, lambda site: site.background)
+    if silent:
+        yield f"Not heard: loader workers of {name_numbers('rank', silent)}, which ended or hung."
+    yield (
+        "Not seen: page faults on mapped files, calls inside compiled libraries, "
+        "processes other than a torch DataLoader's workers."
+    )
+
+
+def _section(
+    heading: str, ranks: Seen, states: Mapping[str, str], chosen: Callable[[Site], bool]
+) -> Iterator[str]:
+    sites: dict[Site, ByRank] = defaultdict(dict)
+    for rank, seen in ranks.items():
+        for site in filter(chosen, seen):
+            sites[site][rank] = seen[site]
+    count = max(sum(seen[s].count for s in sites if s in seen) for seen in ranks.values())
+    yield f"{heading}: {count or 'none'}"
+    for site in sorted(sites, key=lambda site: -_seconds(sites[site])):
+        yield from map(one_line, _describe(site, sites[site], states))
 
 
 def _seconds(by_rank: ByRank) -> float:
@@ -74,9 +89,12 @@ def _show(frame: Frame) -> str:
 
 
 def _explain(site: Site, states: Mapping[str, str]) -> str | None:
-    for part, purpose in _OURS.items():
-        if any(frame.file.startswith(part) for frame in site.stack):
-            return purpose
+    if site.reason:
+        return site.reason
+    if any(frame.file.startswith(timers.__path__[0]) for frame in site.stack):
+        return _TIMERS
+    if any(frame.function == CheckQueue.all_ranks_clear.__qualname__ for frame in site.stack):
+        return _GATE
     known = known_sites.explain([(frame.file, frame.function) for frame in site.stack], site.cause)
     if known is None:
         return None

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from megatron.hotpath.base import console, settings
 from megatron.hotpath.engine import current
 from megatron.hotpath.formats.phases import Phase
-from megatron.hotpath.job.recording.audit import calls, listing, waits
+from megatron.hotpath.job.recording.audit import calls, listing, waits, workers
 from megatron.hotpath.job.recording.audit.ledger import Ledger
 from megatron.hotpath.job.step import phases
 
@@ -38,12 +38,14 @@ class AuditWindow(phases.Listener):
         self._gpu = settings.current.device == "cuda"
         self._undo = contextlib.ExitStack()
         self._ledger: Ledger | None = None
+        self._workers = workers.Heard()
         self._first = 0
         self._handling = sys.exception()  # training may run inside a script's `except`
 
     def enter(self, phase: Phase) -> None:
         if phase is Phase.ITERATION and self._ledger is None and phases.step in self._steps:
             self._first = phases.step
+            self._workers = self._undo.enter_context(workers.watching())
             self._ledger = self._undo.enter_context(watching(self._gpu))
 
     def exit(self, phase: Phase) -> None:
@@ -56,7 +58,8 @@ class AuditWindow(phases.Listener):
         if ledger is None:
             return
         self._undo.close()
-        own = dict(ledger.sites)  # a copy, since another thread may be inside its last callback
+        # A copy, since another thread may be inside its last callback.
+        own = dict(ledger.sites), self._workers
         if sys.exception() is self._handling:
             everyone: list[Any] = [None] * dist.get_world_size()
             dist.all_gather_object(everyone, own)
@@ -66,4 +69,6 @@ class AuditWindow(phases.Listener):
         if dist.get_rank() == 0:
             states = {status.patch.name: str(status.state) for status in current.statuses()}
             steps = range(self._first, phases.step + 1)
-            console.say("\n".join(listing.lines(ranks, steps, states, self._gpu)))
+            sites = {rank: seen[0] for rank, seen in ranks.items()}
+            heard = {rank: seen[1] for rank, seen in ranks.items()}
+            console.say("\n".join(listing.lines(sites, steps, states, self._gpu, heard)))
