@@ -1,6 +1,8 @@
-"""Reads the timers' tables and the audit from a job's output."""
+"""Reads the timers' tables and the audit from a job's output, and what it gave TensorBoard."""
 
 import re
+
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 
 def tables(job):
@@ -18,3 +20,10 @@ def audit(job, heading):
     text = job.outputs[0].replace("[hotpath] ", "")
     section = re.search(rf"^{heading}.*\n((?:  .*\n)*)", text, re.MULTILINE)[1]
     return re.findall(r"^  \S.*\n(?:    .*\n)*", section, re.MULTILINE)
+
+
+def scalars(job):
+    events = EventAccumulator(str(job.folder / "tb")).Reload()
+    return {
+        tag: [(e.step, e.value) for e in events.Scalars(tag)] for tag in events.Tags()["scalars"]
+    }

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from megatron.hotpath.formats.phases import Phase
 from tests import jobs
+from tests.printed import scalars
 
 FLAGS = [*jobs.SMALL, "--log-interval", 4, "--tensorboard-dir", "tb", "--eval-iters", 1]
 FLAGS += ["--eval-interval", 4, "--nvtx-ranges", "--exit-duration-in-mins", 60]
@@ -71,13 +71,6 @@ def test_checkpoints_hold_the_same_tensors_and_arguments(runs):
         vars(load_common_state_dict(str(f))["args"]) for f in (folder, their_folder)
     )
     assert {k: repr(v) for k, v in args.items()} == {k: repr(v) for k, v in their_args.items()}
-
-
-def scalars(job):
-    events = EventAccumulator(str(job.folder / "tb")).Reload()
-    return {
-        tag: [(e.step, e.value) for e in events.Scalars(tag)] for tag in events.Tags()["scalars"]
-    }
 
 
 def test_tensorboard_gets_the_last_step_before_a_crash(tmp_path):

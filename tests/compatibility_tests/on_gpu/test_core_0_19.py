@@ -13,7 +13,14 @@ FLAGS = [*jobs.SMALL, "--log-interval", 100]
 def test_an_asynchronous_save_completes_and_the_audit_explains_its_waits(tmp_path):
     flags = " ".join(re.findall(r"--[\w-]+(?: mcore)?", advice.ASYNC_SAVE)).split()
     flags += ["--save", "saved", "--save-interval", 3, "--train-iters", 5]
-    job = gpu.run(tmp_path, *FLAGS, *flags, "--hotpath-audit-steps", 4, core_version="0.19.2")
-    assert (tmp_path / "saved/latest_checkpointed_iteration.txt").read_text() == "5"
-    others = [site for site in audit(job, "host waits") if "phase gate" not in site]
+    flags += ["--hotpath-audit-steps", 4]
+    stock, patched = gpu.stock_and_patched(tmp_path, *FLAGS, *flags, core_version="0.19.2", plan={})
+    assert jobs.numbers(patched) == jobs.numbers(stock)
+    assert (patched.folder / "saved/latest_checkpointed_iteration.txt").read_text() == "5"
+    others = [site for site in audit(patched, "host waits") if "phase gate" not in site]
     assert others and all("While an --async-save is pending" in site for site in others)
+
+    # Step 3 was written while training went on.
+    load = ["--load", patched.folder / "saved", "--ckpt-step", 3, "--train-iters", 5, *gpu.STOCK]
+    resumed = gpu.probe(tmp_path / "resumed", *FLAGS, *load, core_version="0.19.2")
+    assert jobs.numbers(resumed) == [steps[3:] for steps in jobs.numbers(stock)]

@@ -1,0 +1,163 @@
+"""Our pretrain_gpt.py with a user's changes to Megatron. MEDDLE names the function to call."""
+
+import contextlib
+import functools
+import json
+import math
+import os
+import statistics
+import time
+from unittest import mock
+
+import numpy
+import torch
+import yaml
+
+from megatron import hotpath
+from tests.step_number import step as step_number
+
+RANK = os.environ["RANK"]
+os.environ.update(json.loads(os.environ.get(f"ONLY_ON_RANK_{RANK}", "{}")))
+hotpath.install()
+
+from megatron.core.optimizer import optimizer as optimizers  # noqa: E402
+from megatron.training import get_tensorboard_writer, training  # noqa: E402
+
+from megatron.hotpath.gpt import main, pretraining, step  # noqa: E402
+
+
+def use(who, norm):
+    uses = [type(norm).__name__, isinstance(norm, float), yaml.safe_dump(norm)]
+    uses += [bool(numpy.isfinite(norm)), torch.tensor(norm).item(), statistics.mean([norm, 1])]
+    print("seen by", who, json.dumps([norm, *uses]))
+
+
+def before_each_forward_pass(action):
+    def forward_step(*args):
+        action()
+        return step.forward_step(*args)
+
+    pretraining.forward_step = forward_step
+
+
+def wrapping(owner, name, pick):
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def users_wrapper(*args, **kwargs):
+        result = original(*args, **kwargs)
+        if (norm := pick(args, kwargs, result)) is not None:
+            use(name, norm)
+        return result
+
+    return mock.patch.object(owner, name, users_wrapper)
+
+
+def look_at_the_norm():
+    """One way after another, one step each from the second, and then not at all."""
+    from megatron.training.callbacks import CallbackManager
+
+    callbacks, undo = CallbackManager(), contextlib.ExitStack()
+    training.pretrain = functools.partial(training.pretrain, callbacks=callbacks)
+
+    @contextlib.contextmanager
+    def a_callback():
+        callbacks.register("on_train_step_end", lambda context: use("callback", context.grad_norm))
+        yield
+        callbacks.__init__()
+
+    def tagged_as_the_norm(args, kwargs, result):
+        return args[1] if args[0] == "grad-norm" else None
+
+    ways = [
+        lambda: wrapping(training, "train_step", lambda a, k, result: result[5]),
+        lambda: wrapping(training, "training_log", lambda args, k, r: args[7]),
+        lambda: wrapping(optimizers.ChainedOptimizer, "get_grad_norm", lambda a, k, norm: norm),
+        lambda: wrapping(
+            optimizers, "clip_grad_by_total_norm_fp32", lambda a, kwargs, r: kwargs["total_norm"]
+        ),
+        lambda: wrapping(
+            training, "reduce_max_stat_across_model_parallel_group", lambda args, k, r: args[0]
+        ),
+        lambda: wrapping(get_tensorboard_writer(), "add_scalar", tagged_as_the_norm),
+        a_callback,
+    ]
+    decide = training.checkpoint_and_decide_exit
+
+    def between_steps(*args, **kwargs):
+        undo.close()
+        if ways:
+            undo.enter_context(ways.pop(0)())
+        return decide(*args, **kwargs)
+
+    training.checkpoint_and_decide_exit = between_steps
+
+
+def poison_step_3():
+    check = step._check
+    step._check = lambda loss: check(loss * math.nan if step_number() == 3 else loss)
+
+
+def catch_in_the_loss():
+    poison_step_3()
+    check = step._check
+
+    def forgiving(loss):
+        try:
+            check(loss)
+        except RuntimeError:
+            print("caught in step", step_number())
+
+    step._check = forgiving
+
+
+def catch_around_the_step():
+    poison_step_3()
+    train_step = training.train_step
+
+    def skipping(*args, **kwargs):
+        try:
+            return train_step(*args, **kwargs)
+        except RuntimeError:
+            print("caught in step", step_number())
+            machine = training.get_rerun_state_machine()
+            machine.state = type(machine.state).NOT_RUNNING_YET
+            with mock.patch.object(step, "_check"):
+                return train_step(*args, **kwargs)  # on the batches after the bad one
+
+    training.train_step = skipping
+
+
+def fill_the_disk():
+    from torch.utils.tensorboard import FileWriter
+
+    add = FileWriter.add_summary
+
+    def add_summary(self, summary, global_step=None, walltime=None):
+        if global_step == 3:
+            raise OSError("No space left on device")
+        add(self, summary, global_step, walltime)
+
+    FileWriter.add_summary = add_summary
+
+
+def skip_an_update_on_rank_1():
+    update = optimizers.ChainedOptimizer.step_with_ready_grads
+
+    def step_with_ready_grads(self):
+        return update(self) and (RANK, step_number()) != ("1", 3)
+
+    optimizers.ChainedOptimizer.step_with_ready_grads = step_with_ready_grads
+
+
+def dawdle():
+    before_each_forward_pass(lambda: time.sleep(1))
+
+
+def nothing():
+    pass
+
+
+if __name__ == "__main__":
+    globals()[os.environ["MEDDLE"]]()
+    main()
