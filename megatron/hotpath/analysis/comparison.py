@@ -83,7 +83,7 @@ def _estimate(grid: Grid, trim: bool) -> tuple[float, float | None]:
     if len(steps) < 2:
         return float(steps.sum()), None
     if trim and len(steps) >= 5:
-        # One hiccup must neither fail a gate nor widen the noise until it hides a real change.
+        # One hiccup must neither trip --fail-over nor widen the noise until it hides a real change.
         steps = np.minimum(steps, np.sort(steps)[-2])
     batches = [batch.mean() for batch in np.array_split(steps, min(len(steps), _BATCHES))]
     error = float(np.std(batches, ddof=1)) / math.sqrt(len(batches))
