@@ -5,23 +5,25 @@ ON_A_GPU := $(BIN)/python -m tests.simgpu --unless-real --engine
 # Whole files, so that the jobs behind a module's fixtures run once.
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-gpu test-compatibility test-all lint benchmark
+.PHONY: demo test test-slow test-gpu test-compatibility test-all lint benchmark
 
 demo: .venv/installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" examples/demo.sh
 
 test: .venv/installed
-	$(PYTEST) tests/unit_tests tests/functional_tests -m "not other_core"
+	$(PYTEST) tests/unit_tests tests/functional_tests -m "not slow"
+
+test-slow: .venv/installed
+	$(PYTEST) tests/functional_tests -m slow
 
 test-gpu: .venv/installed
 	$(ON_A_GPU) $(PYTEST) tests/gpu_tests
 
 test-compatibility: .venv/installed
-	$(PYTEST) tests/functional_tests -m other_core
 	$(PYTEST) tests/compatibility_tests --ignore tests/compatibility_tests/on_gpu
 	$(ON_A_GPU) $(PYTEST) tests/compatibility_tests/on_gpu
 
-test-all: lint test test-gpu test-compatibility
+test-all: lint test test-slow test-gpu test-compatibility
 
 lint: .venv/installed
 	$(BIN)/ruff check .

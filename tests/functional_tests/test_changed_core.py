@@ -7,6 +7,8 @@ import pytest
 
 from tests import jobs, venvs
 
+pytestmark = pytest.mark.slow
+
 LOOP = "training/training.py"
 
 

@@ -57,7 +57,7 @@ def test_interleaved_stages_with_untied_embeddings_and_recomputation(tmp_path):
     assert jobs.numbers(again) == jobs.numbers(plain)  # so dropout drew the same masks twice
 
 
-@pytest.mark.parametrize("version", [pytest.param("0.18.2", marks=pytest.mark.other_core), None])
+@pytest.mark.parametrize("version", [pytest.param("0.18.2", marks=pytest.mark.slow), None])
 def test_context_parallel_ranks_get_their_share_of_a_blends_batch(tmp_path, version):
     script = [Path(__file__).with_name("split_batch.py")]
     job = jobs.run(tmp_path, script=script, core_version=version, forked=True)
@@ -102,12 +102,12 @@ def test_the_launcher_names_a_missing_script(tmp_path):
     assert "'gone.py'" in refusal(tmp_path, script=(*LAUNCHER, "gone.py"))
 
 
-@pytest.mark.other_core
+@pytest.mark.slow
 def test_our_script_sends_an_old_core_to_the_launcher(tmp_path):
     assert "megatron.hotpath.run" in refusal(tmp_path, *jobs.SMALL, core_version="0.17.1")
 
 
-@pytest.mark.other_core
+@pytest.mark.slow
 def test_the_patches_command_sees_the_core_that_shadows_the_wheel():
     env = jobs.environment(core_version="0.17.1", HOTPATH_DISABLE="call-info")
     command = [sys.executable, "-m", "megatron.hotpath", "patches", "--json"]

@@ -7,7 +7,10 @@ import pytest
 
 from tests import jobs
 
-pytestmark = pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("strace"), reason="needs strace"),
+]
 
 # Without -f, strace follows the main thread alone. On a CPU, backward runs there too.
 STRACE = ("strace", "-e", "trace=%file,connect", "-o", "calls-{rank}")
@@ -26,12 +29,11 @@ def calls_in_steps_4_and_5(folder, version, *flags, ranks):
     return calls
 
 
-@pytest.mark.parametrize("version", [pytest.param("0.18.2", marks=pytest.mark.other_core), None])
+@pytest.mark.parametrize("version", ["0.18.2", None])
 def test_a_patched_step_makes_no_file_call(tmp_path, version):
     assert calls_in_steps_4_and_5(tmp_path, version, "--num-workers", 1, ranks=2) == []
 
 
-@pytest.mark.other_core
 def test_a_stock_step_on_core_0_18_does(tmp_path):
     calls = calls_in_steps_4_and_5(tmp_path, "0.18.2", "--hotpath-disable", "all", ranks=1)
     assert sum("stat" in call and "param_and_grad_buffer.py" in call for call in calls) == 2 * 14

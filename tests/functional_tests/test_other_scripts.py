@@ -11,6 +11,8 @@ from tests import jobs
 from tests.comparing import GATE, STOCK, TP
 from tests.printed import audit, scalars
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).with_name("meddling.py")
 FLAGS = [*jobs.SMALL, "--global-batch-size", 4, "--train-iters", 4, "--tensorboard-dir", "tb"]
 FLAGS += ["--log-interval", 100]

@@ -7,6 +7,8 @@ import pytest
 
 from tests import jobs
 
+pytestmark = pytest.mark.slow
+
 
 def tool(name, *flags):
     command = [sys.executable, jobs.ROOT / "tools" / name, *map(str, flags)]

@@ -8,7 +8,9 @@ from tests import jobs
 from tests.comparing import BASE, DP, GATE, PP, TP, assert_same_numbers_and_one_read, both, waits
 
 
-@pytest.mark.parametrize("precision", [[], ["--bf16"]], ids=["fp32", "bf16"])
+@pytest.mark.parametrize(
+    "precision", [pytest.param([], marks=pytest.mark.slow), ["--bf16"]], ids=["fp32", "bf16"]
+)
 @pytest.mark.parametrize("layout", [DP, TP, PP], ids=["dp", "tp", "pp"])
 def test_same_numbers_and_one_read(tmp_path, layout, precision):
     assert_same_numbers_and_one_read(tmp_path, *layout, *precision)
@@ -23,7 +25,7 @@ def test_one_read_whatever_the_buckets_microbatches_mode_and_time_limit(tmp_path
 
 @pytest.mark.parametrize(
     ("library", "version"),
-    [pytest.param("engine", "0.18.2", marks=pytest.mark.other_core), ("apex", None)],
+    [pytest.param("engine", "0.18.2", marks=pytest.mark.slow), ("apex", None)],
 )
 def test_with_simulated_fused_kernels(tmp_path, library, version):
     script = Path(__file__).with_name("fused_kernels.py")
@@ -33,6 +35,7 @@ def test_with_simulated_fused_kernels(tmp_path, library, version):
     assert waits(patched) == [{GATE: 1}]
 
 
+@pytest.mark.slow
 def test_fp16_skips_the_same_steps(tmp_path):
     scaling = ["--fp16", "--initial-loss-scale", 2**20, "--hysteresis", 1, "--log-interval", 1]
     stock, patched = both(tmp_path, *BASE, *TP, *scaling)

@@ -27,7 +27,7 @@ from megatron.hotpath.storage.machine import mounts_of
 from tests import jobs
 from tests.datasets import mapped, require_disk, write_dataset
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")]
 
 SHAPE = ["--seq-length", "1024", "--micro-batch-size", "2", "--epochs", "1", "--steps", "10"]
 FLAGS = ["storage", "--data-path", "d", *SHAPE, "--compute-ms", "1"]

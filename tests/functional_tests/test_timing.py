@@ -155,7 +155,7 @@ def test_nsys_runs_after_a_resume_and_timers_interval_is_obeyed(job, tmp_path):
     assert "nothing will be audited" in resumed.output
 
 
-@pytest.mark.other_core
+@pytest.mark.slow
 def test_on_core_0_18_the_audit_shows_the_stat_under_the_grad_hook_until_it_is_patched(tmp_path):
     flags = ["--hotpath-audit-steps", "4-5", "--log-interval", 6, "--tensorboard-dir", "tb"]
     stock = run(tmp_path / "a", *flags, "--hotpath-disable", "all", core_version="0.18.2")

@@ -10,6 +10,8 @@ import torch
 
 from tests import jobs, venvs
 
+pytestmark = pytest.mark.slow
+
 STEP = "megatron.training.training.train_step"
 
 
