@@ -4,9 +4,8 @@ import re
 
 import pytest
 
+from tests.comparing import STOCK
 from tests.functional_tests.planting import plant
-
-STOCK = ["--hotpath-disable", "all"]
 
 
 def complaints(job):

@@ -11,12 +11,12 @@ import torch
 
 from megatron.hotpath.formats.phases import Phase
 from tests import jobs
+from tests.comparing import STOCK
 from tests.printed import scalars
 
 FLAGS = [*jobs.SMALL, "--log-interval", 4, "--tensorboard-dir", "tb", "--eval-iters", 1]
 FLAGS += ["--eval-interval", 4, "--nvtx-ranges", "--exit-duration-in-mins", 60]
 SAVE = ["--save", "saved", "--save-interval", 3]
-STOCK = ["--hotpath-disable", "all"]
 STEP = "megatron.training.training.train_step"
 
 

@@ -12,12 +12,10 @@ import torch
 
 from megatron.hotpath.base.cores import release
 from megatron.hotpath.job.cpu import _GPU_LIBRARIES
-from tests import forking, jobs, simgpu
+from tests import comparing, forking, jobs, simgpu
 from tests.simgpu import cache
 
-STOCK = ["--hotpath-disable", "all"]
-GATE = "megatron.hotpath.job.step.late.read"
-P2P = "megatron.core.pipeline_parallel.p2p_communication._communicate"
+STOCK, GATE, P2P = comparing.STOCK, comparing.GATE, comparing.P2P
 LAYERS = ["local", "engine"]  # Megatron's own, and Transformer Engine's
 CHECKS_IN_GRAPHS = release(jobs.INSTALLED) >= (0, 21)  # of the whole step
 

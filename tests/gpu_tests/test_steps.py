@@ -3,13 +3,11 @@
 import numpy as np
 import pytest
 
-from tests import jobs
-from tests.comparing import SAMPLES
+from tests import comparing, jobs
+from tests.comparing import CLIP, SAMPLES
 from tests.gpu_tests import gpu
 
-CLIP = 0.05
-BASE = [*jobs.MODEL, *jobs.MOCK, "--ddp-bucket-size", 10000, "--clip-grad", CLIP]
-BASE += ["--log-interval", 100, "--tensorboard-dir", "tb", "--exit-duration-in-mins", 60]
+BASE = [*comparing.BASE, "--exit-duration-in-mins", 60]
 BF16 = [*BASE, "--bf16"]
 
 
