@@ -32,7 +32,8 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 benchmark: .venv/installed
-	$(ON_A_GPU) --rank-0-of 8 $(BIN)/python tools/benchmarks/step.py
+	$(ON_A_GPU) --rank-0-of 8 $(BIN)/python tools/benchmarks/step.py \
+		--cores 0.21.0 0.19.2 --layers engine local --cases eager graphs pipeline 8b
 
 .venv/installed: pyproject.toml constraints.txt
 	PYTHON="$(PYTHON)" tools/make_venv.sh

@@ -13,4 +13,11 @@ else
         --rdzv-id "${RDZV_ID:-hotpath}"
     )
 fi
+# Keep each rank on its GPU's NUMA node. NUMA_BINDING takes torchrun's modes, or none.
+if [[ ${HOTPATH_DEVICE:-} != cpu && -e /dev/nvidiactl && -d /sys/devices/system/node/node1 ]]; then
+    : "${NUMA_BINDING:=node}"
+fi
+if [[ ${NUMA_BINDING:-none} != none ]]; then
+    options+=(--numa-binding "$NUMA_BINDING")
+fi
 exec "${PYTHON:-python3}" -m torch.distributed.run "${options[@]}" "$@"

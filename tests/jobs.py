@@ -87,7 +87,7 @@ class Job:
 
     def logged(self, name):
         """Step -> a field of Megatron's log line, such as "lm loss", as printed."""
-        pattern = rf"iteration +(\d+)/ *\d+ \|.*? {re.escape(name)}: (\S+) \|"
+        pattern = rf"iteration +(\d+)/ *\d+ \|.*? {re.escape(name)}: +(\S+) \|"
         return {int(step): value for step, value in re.findall(pattern, self.output)}
 
     @property

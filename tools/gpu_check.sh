@@ -47,8 +47,8 @@ run_part() {
     case $1 in
     steps) "${tests[@]}" tests/gpu_tests/test_{equipment,steps}.py ;;
     faults) "${tests[@]}" tests/gpu_tests/test_{nan,real_hardware,advice}.py ;;
-    timing) "${tests[@]}" tests/gpu_tests/test_{timing,file_calls}.py ;;
-    benchmark) "$python" tools/benchmarks/step.py --rounds 5 "${@:2}" ;;
+    timing) "${tests[@]}" tests/gpu_tests/test_{timing,file_calls,eager}.py ;;
+    benchmark) "$python" tools/benchmarks/step.py --cases eager graphs "${@:2}" ;;
     esac
 }
 

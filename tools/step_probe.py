@@ -8,6 +8,7 @@ PLAN is JSON from a step's number to what changes there: {"4": {"count_waits": t
 to strace) and "pause" (a socket: wait there until told to go on).
 
 Where tests/gpu_tests/count_waits.c is preloaded, each step also has the CUDA runtime's own counts.
+The simulated GPU adds its launches, and the time that those on the default stream take.
 
 The benchmark and the tests share this. It does not use hotpath's own audit or record, which are
 among the things that it checks.
@@ -49,7 +50,7 @@ _TOOL = sys.monitoring.COVERAGE_ID
 _PRELOADED = ctypes.CDLL(None)
 _RUNTIME_COUNTS = {
     name: ctypes.c_long.in_dll(_PRELOADED, name)
-    for name in ("runtime_waits", "pageable_reads")
+    for name in ("runtime_waits", "pageable_reads", "simgpu_launches", "simgpu_busy_ns")
     if hasattr(_PRELOADED, name)
 }
 
@@ -145,6 +146,7 @@ def _begin_step(plan: dict[str, Any], steps: list[dict[str, Any]]) -> None:
     if steps:  # a step lasts until the next begins, so its logging is included
         seconds = time.perf_counter() - steps[-1]["start"]
         steps[-1].update(seconds=seconds, waits=dict(waits), file_calls=counts["file_calls"])
+        steps[-1].update(cpu_seconds=time.process_time() - steps[-1].pop("cpu_start"))
         steps[-1].update({name: count.value for name, count in _RUNTIME_COUNTS.items()})
     number = get_rerun_state_machine().current_iteration + 1  # every loop keeps this count
     _change(plan.get(str(number), {}))
@@ -154,7 +156,7 @@ def _begin_step(plan: dict[str, Any], steps: list[dict[str, Any]]) -> None:
     counts.clear()
     for count in _RUNTIME_COUNTS.values():
         count.value = 0
-    steps.append({"step": number, "start": time.perf_counter()})
+    steps.append({"step": number, "start": time.perf_counter(), "cpu_start": time.process_time()})
 
 
 def _watch(plan: dict[str, Any], steps: list[dict[str, Any]]) -> None:

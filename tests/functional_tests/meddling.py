@@ -1,12 +1,15 @@
 """Our pretrain_gpt.py with a user's changes to Megatron. MEDDLE names the function to call."""
 
+import atexit
 import contextlib
 import functools
+import gc
 import json
 import math
 import os
 import statistics
 import time
+import zlib
 from unittest import mock
 
 import numpy
@@ -24,6 +27,7 @@ from megatron.core.optimizer import optimizer as optimizers  # noqa: E402
 from megatron.training import get_tensorboard_writer, training  # noqa: E402
 
 from megatron.hotpath.gpt import main, pretraining, step  # noqa: E402
+from megatron.hotpath.job.step import phases  # noqa: E402
 
 
 def use(who, norm):
@@ -148,6 +152,80 @@ def skip_an_update_on_rank_1():
         return update(self) and (RANK, step_number()) != ("1", 3)
 
     optimizers.ChainedOptimizer.step_with_ready_grads = step_with_ready_grads
+
+
+def watch_the_batch():
+    """Prints what each rank's model is given, and what it took to get it there."""
+    from megatron.core.datasets import gpt_dataset
+
+    get_batch, make_masks = step.get_batch, gpt_dataset._get_ltor_masks_and_position_ids
+
+    def noting_masks(*args):
+        made = make_masks(*args)
+        print("the loader built a mask:", made[0] is not None)
+        return made
+
+    def watching(*args):
+        sending = mock.patch.object(
+            torch.distributed, "broadcast", wraps=torch.distributed.broadcast
+        )
+        with sending as broadcast:
+            batch = get_batch(*args)
+        held = {key: t.tolist() for key, t in sorted(batch.items()) if t is not None}
+        print("batch", list(held), zlib.crc32(json.dumps(held).encode()))
+        print("broadcast bytes", [call.args[0].nbytes for call in broadcast.call_args_list])
+        return batch
+
+    step.get_batch, gpt_dataset._get_ltor_masks_and_position_ids = watching, noting_masks
+
+
+def edit_the_mask_in_step_3():
+    get_batch = step.get_batch
+
+    def editing(loader, *args):
+        if loader is not None and step_number() == 3:
+            loaded = next(loader)
+            loader = iter([loaded | {"attention_mask": ~loaded["attention_mask"]}])
+        return get_batch(loader, *args)
+
+    step.get_batch = editing
+
+
+def move_a_weight_out_of_its_buffer():
+    def forward_step(loader, model):
+        if step_number() == 3:
+            weight = next(model.parameters())
+            weight.data = weight.data.clone()
+        return step.forward_step(loader, model)
+
+    pretraining.forward_step = forward_step
+
+
+def report_samples():
+    loss = step.masked_loss
+
+    def reporting(*args):
+        total, tokens, logged = loss(*args)
+        if step_number() >= int(os.environ["FROM_STEP"]):
+            logged["_samples_seen"] = torch.tensor(step_number())
+        return total, tokens, logged
+
+    step.masked_loss = reporting
+
+
+def make_garbage():
+    def litter():
+        for _ in range(3000 * (1 + int(RANK))):
+            cycle = []
+            cycle.append(cycle)
+
+    def note(event, details):
+        if event == "stop" and phases.stack and phases.step > 3:
+            print(f"collected {phases.step} {phases.stack[-1].key} {gc.get_freeze_count() > 0}")
+
+    before_each_forward_pass(litter)
+    gc.callbacks.append(note)
+    atexit.register(lambda: print("at the end:", gc.isenabled(), gc.get_freeze_count()))
 
 
 def dawdle():

@@ -10,14 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from megatron.hotpath.base.cores import release
 from megatron.hotpath.job.cpu import _GPU_LIBRARIES
 from tests import comparing, forking, jobs, simgpu
 from tests.simgpu import cache
 
 STOCK, GATE, P2P = comparing.STOCK, comparing.GATE, comparing.P2P
 LAYERS = ["local", "engine"]  # Megatron's own, and Transformer Engine's
-CHECKS_IN_GRAPHS = release(jobs.INSTALLED) >= (0, 21)  # of the whole step
 
 _COUNTER = Path(__file__).with_name("count_waits.c")
 _SETTINGS = {
@@ -43,7 +41,7 @@ def need(layers="local", ranks=1):
         pytest.skip(f"needs {ranks} GPUs")
 
 
-def _without_libraries(folder):
+def without_libraries(folder):
     """A folder that hides Transformer Engine and Apex, when it is first on the path."""
     hiding = Path(folder) / "hidden"
     hiding.mkdir(parents=True, exist_ok=True)
@@ -57,7 +55,7 @@ def run(folder, *flags, layers="local", ranks=1, values=True, env=None, **option
     need(layers, ranks)
     env = _SETTINGS | (env or {})
     if layers == "local":
-        env["first"] = [_without_libraries(folder)]
+        env["first"] = [without_libraries(folder)]
     if simgpu.active():
         env["SIMGPU_VALUES"] = int(values)
     may_fork = simgpu.active() and forking.leaves_cuda_usable()  # a real driver might not survive
@@ -72,11 +70,11 @@ def probe(folder, *flags, **options):
     return jobs.probe(folder, *flags, run=run, **options)
 
 
-def stock_and_patched(folder, *flags, ranks=1, **options):
+def stock_and_patched(folder, *flags, ranks=1, stocks=(), ours=(), **options):
     need(options.get("layers", "local"), ranks)
     start = functools.partial(probe, ranks=ranks, **options)
     together = simgpu.active() and 2 * ranks <= len(os.sched_getaffinity(0))
     with concurrent.futures.ThreadPoolExecutor(2 if together else 1) as pool:
-        stock = pool.submit(start, folder / "stock", *flags, *STOCK)
-        patched = pool.submit(start, folder / "patched", *flags)
+        stock = pool.submit(start, folder / "stock", *flags, *STOCK, *stocks)
+        patched = pool.submit(start, folder / "patched", *flags, *ours)
         return stock.result(), patched.result()

@@ -42,7 +42,6 @@ def test_while_graphs_replay(tmp_path, kind):
     assert_stopped(plant(tmp_path, what, *flags, run=gpu.run, layers="engine"), what)
 
 
-@pytest.mark.skipif(not gpu.CHECKS_IN_GRAPHS, reason="needs Core 0.21")
 @pytest.mark.parametrize(
     ("layers", "step"), [("local", 4), ("engine", 6)], ids=["capture", "replay"]
 )

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from megatron.hotpath.analysis.records.diagnose import diagnose
+from megatron.hotpath.analysis.sources.records.reader import load_run
 from tests import comparing, jobs
 from tests.comparing import CLIP, SAMPLES
 from tests.gpu_tests import gpu
@@ -59,9 +61,11 @@ def test_graphs_of_layers(tmp_path, layers, kind):
 )
 def test_a_graph_of_the_whole_step(tmp_path, layers, more):
     flags = [*BF16, *jobs.OVERLAP, "--cuda-graph-impl", "full_iteration", *more, "--train-iters", 7]
-    if not gpu.CHECKS_IN_GRAPHS:
-        flags += ["--no-check-for-nan-in-loss-and-grad"]  # Megatron insists
-    assert_one_wait(*compare(tmp_path, *flags, layers=layers, first_steady=5), microbatches=0)
+    assert_one_wait(*compare(tmp_path, *flags, layers=layers, first_steady=5))
+    record = load_run(tmp_path / "patched/tb", range(5, 8))
+    assert record.on_device and (record.counts["microbatches"] == 4).all()
+    assert (record.phase_ms["forward"] > 0).all() and (record.wait_ms["gate"] > 0).all()
+    assert any("Backward counts as forward" in warning for warning in diagnose(record)[1])
 
 
 @pytest.mark.parametrize("layers", gpu.LAYERS)
@@ -89,10 +93,14 @@ def test_tensor_parallel(tmp_path, layers, more):
     assert_one_wait(*compare(tmp_path, *flags, layers=layers, ranks=2))
 
 
-@pytest.mark.parametrize("layers", gpu.LAYERS)
-def test_pipeline_parallel(tmp_path, layers):
-    flags = [*BF16, "--pipeline-model-parallel-size", 2, "--train-iters", 5]
-    stock, patched = compare(tmp_path, *flags, layers=layers, ranks=2)
+def test_pipeline_parallel_with_its_waits_removed(tmp_path):
+    flags = [*BF16, *comparing.PP, "--train-iters", 5]
+    options = {"layers": "engine", "ranks": 2, "ours": ["--hotpath-enable", "pipeline-waits"]}
+    assert_one_wait(*compare(tmp_path, *flags, **options))
+
+
+def test_pipeline_parallel(tmp_path):
+    stock, patched = compare(tmp_path, *BF16, *comparing.PP, "--train-iters", 5, ranks=2)
     for before, after in zip(stock, patched, strict=True):
         # docs/patches.md lists what a pipeline keeps.
         kept = {site: n for site, n in before[0]["waits"].items() if site in (gpu.P2P, SAMPLES)}

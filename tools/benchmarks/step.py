@@ -1,155 +1,127 @@
 """Step time, stock against patched, on the GPU that torch sees, or else on the CPU.
 
     make benchmark    # which simulates a GPU where there is none
-    python tools/benchmarks/step.py [--rounds 8] [--turns 6] [--models medium] [--json FILE]
+    python tools/benchmarks/step.py [--rounds 3] [--cases eager graphs] [--models medium]
 
-Megatron's flags may follow a `--`. turns.py has the method. The control row compares two stock
-jobs: how far it is from 1 shows how far to trust the others.
+Megatron's flags may follow a `--`. turns.py has the method, and step_cases.py the jobs. The control
+row compares two stock jobs: how far it is from 1 shows how far to trust the others.
 """
 
 import argparse
 import contextlib
 import importlib.util
+import itertools
 import json
 import os
 import platform
 import random
 import statistics
 import sys
+import tempfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import turns
+from step_cases import BUSY, CASES, COMMON, MODELS, SAMPLES_A_RANK, VARIANTS, Case, Condition, Row
 
-COMMON = """
-    --bf16 --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather
-    --mock-data --tokenizer-type NullTokenizer --num-workers 0 --lr 1e-4 --train-iters 10000
-    --log-interval 100000 --eval-iters 0 --eval-interval 100000
-"""
-_NARROW = """
-    --hidden-size 64 --num-attention-heads 4 --seq-length 64 --max-position-embeddings 64
-    --vocab-size 256 --ddp-bucket-size 10000
-"""
-MODELS = {
-    "small": f"--num-layers 2 {_NARROW}",
-    "deep": f"--num-layers 24 {_NARROW}",
-    "medium": """
-        --num-layers 24 --hidden-size 1024 --num-attention-heads 16 --seq-length 512
-        --max-position-embeddings 512 --vocab-size 32768 --position-embedding-type rope
-        --no-create-attention-mask-in-dataloader
-    """,
-}
-MICRO_BATCH, MICROBATCHES = 2, 2
-VARIANTS = {
-    "stock": "--hotpath-disable all",
-    "stock again": "--hotpath-disable all",
-    "stock, NaN checks off": "--hotpath-disable all --no-check-for-nan-in-loss-and-grad",
-    "patched": "",
-}
+sys.path.append(str(turns.PROBE.parents[1]))
+from tests import jobs, recipes
+from tests.gpu_tests import gpu
+
+STEPS_ALONE = 2
+
+type Turn = tuple[Condition, list[str]]  # and the variants that run in it
+type Times = dict[tuple[str, Condition], list[float]]  # a round's seconds a step, turn by turn
 
 
-class Condition(NamedTuple):
-    nvtx: bool = False
-    file_delay_us: int = 0
-    kernel_us: int = 0  # on the simulated GPU, where 0 leaves the host as the limit
-
-
-class Row(NamedTuple):
-    name: str
-    condition: Condition
-    above: str = "stock"
-    below: str = "patched"
-
-
-ROWS = [
-    Row("Control", Condition(), below="stock again"),
-    Row("NVTX off", Condition()),
-    Row("NVTX off", Condition(), above="stock, NaN checks off"),
-    Row("NVTX off, 150 us kernels", Condition(kernel_us=150)),
-    Row("NVTX on", Condition(nvtx=True)),
-    Row("NVTX on, simulated 200 us filesystem", Condition(nvtx=True, file_delay_us=200)),
-]
-
-type Seen = dict[str, dict[str, Any]]  # one round's figures, by variant
-
-
-def schedule(rows: list[Row], cycles: int) -> list[tuple[str, Condition]]:
+def schedule(rows: list[Row], cycles: int) -> list[Turn]:
     """Turns that are compared come next to each other, in an order that favours neither."""
     variants: dict[Condition, set[str]] = {}
     for row in rows:
-        variants.setdefault(row.condition, set()).update((row.above, row.below))
-    return [
-        (variant, condition)
+        variants.setdefault(row.condition, set()).update({row.above, row.below} - {BUSY})
+    shared = [(each, sorted(names)) for each, names in variants.items() if each.shared]
+    return shared + [
+        (condition, [variant])
         for _ in range(cycles)
         for condition, names in variants.items()
         for variant in random.sample(sorted(names), len(names))
+        if not condition.shared
     ]
 
 
-def one_round(flags: list[str], rows: list[Row], options: argparse.Namespace) -> Seen:
-    order = schedule(rows, options.turns)
-    conditions = {name: [c for variant, c in order if variant == name] for name in VARIANTS}
+def _for_the_probe(condition: Condition, simulated: bool) -> turns.Turn:
+    changes = {"nvtx": condition.nvtx, "file_delay_us": condition.file_delay_us}
+    changes |= {"kernel_us": condition.kernel_us} if simulated else {}
+    return turns.Turn(changes, condition.shared or STEPS_ALONE)
+
+
+def one_round(
+    flags: list[str], env: dict[str, str], case: Case, options: argparse.Namespace
+) -> tuple[Times, dict[str, dict[str, Any]]]:
+    order = schedule(case.rows, max(1, int(case.turns * options.turns)))
     with contextlib.ExitStack() as stack:
-        jobs = {}
-        for name, own in conditions.items():
-            changes = [condition._asdict() for condition in own]
-            if not options.simulated:
-                changes = [{k: v for k, v in c.items() if k != "kernel_us"} for c in changes]
+        running = {}
+        for name in dict.fromkeys(name for _, names in order for name in names):
+            own = [_for_the_probe(c, options.simulated) for c, names in order if name in names]
             command = [str(options.script.resolve()), *flags, *VARIANTS[name].split()]
-            job = turns.Job(command, options.ranks, changes)
-            jobs[name] = stack.enter_context(contextlib.closing(job))
-        for job in jobs.values():
+            job = turns.Job(command, env, options.ranks, case.warm_up, own)
+            running[name] = stack.enter_context(contextlib.closing(job))
+        for job in running.values():
             job.wait_for_its_pause()
-        for name, _ in order:
-            jobs[name].go_on()
-            jobs[name].wait_for_its_pause()
-        return {name: job.finish() | {"conditions": conditions[name]} for name, job in jobs.items()}
+        for condition, names in order:
+            for name in names:
+                running[name].go_on({max(os.sched_getaffinity(0))} if condition.shared else None)
+            for name in names:
+                running[name].wait_for_its_pause()
+        seen = {name: job.finish() for name, job in running.items()}
+
+    times: Times = {}
+    unread = {name: iter(seen[name]["turns"]) for name in seen}
+    for condition, names in order:
+        steps = [next(unread[name]) for name in names]
+        if condition.shared:
+            seconds = turns.cpu_seconds_side_by_side(steps)
+        else:
+            seconds = [statistics.mean(step["seconds"] for step in steps[0])]
+        if options.simulated and names == ["patched"]:
+            names = [*names, BUSY]
+            seconds.append(statistics.mean(step["simgpu_busy_ns"] for step in steps[0]) / 1e9)
+        for name, value in zip(names, seconds, strict=True):
+            times.setdefault((name, condition), []).append(value)
+    return times, seen
 
 
-def per_turn(rounds: list[Seen], variant: str, condition: Condition, key: str) -> list[list[float]]:
-    return [
-        [
-            statistics.mean(step[key] for step in steps)
-            for steps, its in zip(seen[variant]["turns"], seen[variant]["conditions"], strict=True)
-            if its == condition
-        ]
-        for seen in rounds
-    ]
-
-
-def show(title: str, rows: list[Row], rounds: list[Seen], simulated: bool) -> None:
-    def medians(row: Row, key: str) -> list[float]:
-        sides = (per_turn(rounds, name, row.condition, key) for name in (row.above, row.below))
-        return [statistics.median(value for values in side for value in values) for side in sides]
-
+def show(title: str, rows: list[Row], rounds: list[Any], simulated: bool) -> None:
     label = ", simulated" if simulated else ""
     print(f"\n{title}{label}\n")
-    print(f"| | A / B | ms{label} | Ratio, with its 95% interval{label} | File calls a step |")
-    print("|---|---|---|---|---|")
+    print(f"| | A / B | ms{label} | Ratio, with its 95% interval{label} |\n|---|---|---|---|")
     for row in rows:
-        sides = (per_turn(rounds, n, row.condition, "seconds") for n in (row.above, row.below))
-        ms = " / ".join(f"{1000 * seconds:.0f}" for seconds in medians(row, "seconds"))
-        calls = " / ".join(f"{count:g}" for count in medians(row, "file_calls"))
-        print(
-            f"| {row.name} | {row.above} / {row.below} | {ms} | {turns.ratio(*sides)} | {calls} |"
-        )
+        pair = row.above, row.below
+        sides = [[times[name, row.condition] for times, _ in rounds] for name in pair]
+        ms = " / ".join(f"{1000 * statistics.median(itertools.chain(*s)):.0f}" for s in sides)
+        kernels = f", {row.condition.kernel_us} us kernels" * bool(row.condition.kernel_us)
+        print(f"| {row.name}{kernels} | {' / '.join(pair)} | {ms} | {turns.ratio(*sides)} |")
 
-    stock, patched = rounds[0]["stock"], rounds[0]["patched"]
-    print(f"\nHost waits a step{label}: {stock['waits']} -> {patched['waits']}")
-    peaks = " -> ".join(f"{side['peak_bytes'] / 2**20:.0f}" for side in (stock, patched))
-    print(f"Peak memory{label}: {peaks} MiB")
-    pairs = (zip(r["stock"]["losses"], r["patched"]["losses"], strict=False) for r in rounds)
-    same = "identical" if all(a == b for pair in pairs for a, b in pair) else "NOT identical"
-    print(f"Losses: {'not computed' if simulated else same}", flush=True)
+    print()
+    for name, job in rounds[0][1].items():
+        peak = job["peak_bytes"] / 2**20
+        print(f"{name}{label}: {job['waits']} host waits a step, {peak:.0f} MiB at the peak")
+    steps = (zip(*(job["losses"] for job in seen.values()), strict=False) for _, seen in rounds)
+    same = all(len(set(losses)) == 1 for losses in itertools.chain(*steps))
+    verdict = "not computed" if simulated else "identical" if same else "NOT identical"
+    print(f"Losses: {verdict}", flush=True)
 
 
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=8, help="each with new processes")
-    parser.add_argument("--turns", type=int, default=6, help="for each row, in a round")
+    parser.add_argument("--rounds", type=int, default=3, help="each with new processes")
+    parser.add_argument("--turns", type=int, default=4, help="for each row, in a round")
+    parser.add_argument("--cases", nargs="+", choices=CASES, help="all that can run here")
     parser.add_argument("--models", nargs="+", choices=MODELS, help="medium, or small on a CPU")
-    parser.add_argument("--script", type=Path, default=turns.PROBE.parents[1] / "pretrain_gpt.py")
+    parser.add_argument("--layers", nargs="+", choices=gpu.LAYERS, help="the best that is there")
+    parser.add_argument("--cores", nargs="+", default=[jobs.INSTALLED], help="others are fetched")
+    parser.add_argument("--script", type=Path, default=jobs.SCRIPT)
     parser.add_argument("--json", type=Path, help="also write every run's figures here")
     parser.add_argument("flags", nargs="*", help="for Megatron, after --")
     options = parser.parse_args()
@@ -158,33 +130,62 @@ def _parse() -> argparse.Namespace:
     return options
 
 
-def main() -> None:
+def _as_it_runs_here(case: Case, simulated: bool, **have: bool) -> Case:
+    rows = [row for row in case.rows if all(have[need] for need in row.needs.split())]
+    if not simulated:
+        rows = [r._replace(condition=r.condition._replace(shared=0, kernel_us=0)) for r in rows]
+    return case._replace(rows=rows, flags=f"{case.flags} {case.engine_flags * have['engine']}")
+
+
+def _recipe_flags(scratch: Path, world: int) -> list[str]:
+    words = recipes.torchrun_arguments(scratch, "train_8b.sh", GPUS_PER_NODE=str(world))
+    (scratch / "python.txt").unlink()
+    return [*words[words.index("--num-layers") :], "--log-interval", "100000"]
+
+
+def main(scratch: Path) -> None:
     options = _parse()
     gpus = torch.cuda.device_count()
     hardware = torch.cuda.get_device_name() if gpus else f"{platform.machine()} CPU"
-    options.simulated = hardware == "simulated GPU"
-    options.ranks = 1 if options.simulated else min(gpus, 2) or 2
+    options.simulated = simulated = hardware == "simulated GPU"
+    options.ranks = 1 if simulated else min(gpus, 2) or 2
     world = int(os.environ.get("SIMGPU_RANK_0_OF", options.ranks))
-    engine = gpus and importlib.util.find_spec("transformer_engine")
+    kinds = gpu.LAYERS[: 2 if gpus and importlib.util.find_spec("transformer_engine") else 1]
     print(f"{hardware}, {os.cpu_count()} cores, torch {torch.__version__}, ranks: {world}")
 
-    rows = [row for row in ROWS if options.simulated or not row.condition.kernel_us]
-    results: dict[str, list[Seen]] = {}
-    for model in options.models or ["medium" if gpus else "small"]:
-        flags = f"""
-            {COMMON} {MODELS[model]} --hotpath-device {"cuda" if gpus else "cpu"}
-            --micro-batch-size {MICRO_BATCH}
-            --global-batch-size {MICRO_BATCH * MICROBATCHES * world}
-        """.split()
-        rounds = results[model] = []
+    results = {}
+    for core, layers, model, name in itertools.product(
+        options.cores,
+        options.layers or kinds[-1:],
+        options.models or ["medium" if gpus else "small"],
+        options.cases or CASES,
+    ):
+        engine = layers == "engine"
+        title = f"Core {core}, {'Transformer Engine' if engine else 'local layers'}, {name}"
+        have = {"gpu": gpus > 0, "engine": engine, "peers": simulated and world > 1}
+        case = _as_it_runs_here(CASES[name], simulated, **have)
+        if layers not in kinds or not case.rows:
+            print(f"\n{title}: left out here")
+            continue
+        if name == "8b":
+            flags = _recipe_flags(scratch, world)
+        else:
+            title += f", {model}"
+            batch = f"--global-batch-size {SAMPLES_A_RANK * world}"
+            flags = f"{COMMON} {MODELS[model]} {batch} {case.flags}".split()
+        hidden = [] if engine else [gpu.without_libraries(scratch)]
+        env = jobs.environment("cuda" if gpus else "cpu", core, first=hidden)
+        env["SIMGPU_KERNEL_US"] = str(case.rows[0].condition.kernel_us)  # a graph keeps its length
+        rounds = []
         for number in range(1, options.rounds + 1):
-            print(f"{model}, round {number} of {options.rounds}", file=sys.stderr, flush=True)
-            rounds.append(one_round([*flags, *options.flags], rows, options))
-        layers = "Transformer Engine" if engine else "local layers"
-        show(f"{model}, {layers}", rows, rounds, options.simulated)
+            print(f"{title}: round {number} of {options.rounds}", file=sys.stderr, flush=True)
+            rounds.append(one_round([*flags, *options.flags], env, case, options))
+        show(title, case.rows, rounds, simulated)
+        results[title] = [seen for _, seen in rounds]
     if options.json:
-        options.json.write_text(json.dumps({"format": 2, "hardware": hardware, "runs": results}))
+        options.json.write_text(json.dumps({"format": 3, "hardware": hardware, "runs": results}))
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))

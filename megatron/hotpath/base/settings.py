@@ -68,7 +68,12 @@ OPTIONS = {
     "--hotpath-disable": Option(
         "disable", _names, "NAME[,NAME]", "turn patches off; 'all' is stock Megatron"
     ),
-    "--hotpath-enable": Option("enable", _names, "NAME[,NAME]", "turn opt-in patches on"),
+    "--hotpath-enable": Option(
+        "enable",
+        _names,
+        "NAME[,NAME]",
+        "turn opt-in patches on; 'recommended' is those that suit most jobs",
+    ),
     "--hotpath-dir": Option(
         "dir", Path, "DIR", "where the run's record goes (default hotpath/ in --tensorboard-dir)"
     ),

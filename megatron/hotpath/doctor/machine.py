@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from megatron.hotpath.base import numa
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.doctor import dataset_helper
 from megatron.hotpath.vendoring import package, switch, upstream
@@ -69,6 +70,8 @@ class Machine:
     gpus: Trial
     patches: Sequence[Mapping[str, Any]]
     environ: Mapping[str, str]
+    gpu_nodes: Sequence[int | None] = ()  # each GPU's NUMA node
+    cpu_nodes: tuple[int, ...] = ()  # those that a job started from here may run on
 
 
 def examine() -> Machine:
@@ -82,6 +85,8 @@ def examine() -> Machine:
         gpus=tried["gpus"],
         patches=tried["patches"].details.get("patches", []),
         environ=os.environ,
+        gpu_nodes=[numa.node_of(*card["pci"]) for card in tried["gpus"].details.get("devices", [])],
+        cpu_nodes=numa.allowed_nodes(),
     )
 
 

@@ -31,7 +31,12 @@ def _gpus() -> dict[str, Any]:
         "built_for": torch.cuda.get_arch_list(),
         "why_none": str(caught[0].message) if caught and not count else "",
         "devices": [
-            {"name": c.name, "capability": [c.major, c.minor], "memory_bytes": c.total_memory}
+            {
+                "name": c.name,
+                "capability": [c.major, c.minor],
+                "memory_bytes": c.total_memory,
+                "pci": [c.pci_domain_id, c.pci_bus_id, c.pci_device_id],
+            }
             for c in cards
         ],
     }

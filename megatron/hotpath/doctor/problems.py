@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from megatron.hotpath.base import cores
+from megatron.hotpath.base import cores, numa
 from megatron.hotpath.base.cores import release
+from megatron.hotpath.base.text import name_numbers
 from megatron.hotpath.doctor.filesystems import Cost
 from megatron.hotpath.doctor.machine import Machine
 
@@ -35,6 +36,7 @@ class Problem:
 
 def find(machine: Machine, costs: Sequence[Cost]) -> list[Problem]:
     found = [*_libraries(machine), *_megatron(machine), *_gpus(machine), *_filesystems(costs)]
+    found += _placement(machine)
     if machine.megatron.error:
         explained = any(problem.fatal for problem in found)
         fix = "Mend the above first." if explained else "Mend what the error names."
@@ -137,6 +139,23 @@ def _gpus(machine: Machine) -> Iterator[Problem]:
         what = f"With {off[0]}=0, Megatron's default --attention-backend auto fails an assertion."
         fix = "Unset the variable: Megatron sets it from --attention-backend."
         yield Problem("attention-variable", what, fix)
+
+
+def _placement(machine: Machine) -> Iterator[Problem]:
+    allowed = machine.cpu_nodes
+    unbound = {
+        i: node for i, node in enumerate(machine.gpu_nodes) if numa.is_unbound(node, allowed)
+    }
+    if cut_off := [gpu for gpu, node in unbound.items() if node not in allowed]:
+        what = f"A job started here gets no CPU on the NUMA node of {name_numbers('GPU', cut_off)}."
+        fix = "Ask for the whole node, as with Slurm's --exclusive. Until then, binding fails."
+        yield Problem("numa-cut-off", what, fix)
+    elif unbound:
+        what = (
+            f"Unless its launcher binds it, a rank may run on "
+            f"{name_numbers('NUMA node', allowed)}, away from its GPU."
+        )
+        yield Problem("numa-unbound", what, numa.ADVICE)
 
 
 def _filesystems(costs: Sequence[Cost]) -> Iterator[Problem]:

@@ -65,6 +65,7 @@ class Patch:
     asked_by: tuple[str, ...] = ()  # with one of these flags, the run stops rather than skip it
     essential: bool = False  # Megatron does not start without it, so it cannot be disabled
     opt_in: bool = False  # off unless named in --hotpath-enable
+    recommended: bool = False  # an opt-in that `--hotpath-enable recommended` turns on
     after: str | None = None  # a module to wait for, beside the targets' own
     needs_loop: bool = False  # it does nothing unless a training loop that we know is running
     if_late: str = ""  # what it cannot reach when its target was imported before it came

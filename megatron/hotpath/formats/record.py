@@ -59,6 +59,8 @@ class Start(msgspec.Struct, tag="start", tag_field="kind", kw_only=True):
     tensor_rank: Index = 0
     tensor_group: Index | None = None  # the first rank of its tensor-parallel group
     hostname: str = ""
+    gpu_node: Index | None = None  # its GPU's NUMA node
+    cpu_nodes: tuple[Index, ...] = ()  # the NUMA nodes that it may run on
     # The order of a step's arrays, for other programs. Keys in every line would double the size.
     phases: tuple[str, ...] = PHASES
     counts: tuple[str, ...] = COUNTS

@@ -5,7 +5,15 @@ from collections.abc import Callable, Sequence
 
 from megatron.hotpath.engine import Patch, Swap
 from megatron.hotpath.job.hosts.bridge import Bridge
-from megatron.hotpath.job.hosts.common import audit, late_logging, profiler, startup, time_limit
+from megatron.hotpath.job.hosts.common import (
+    audit,
+    late_logging,
+    profiler,
+    stack_room,
+    startup,
+    steady_gc,
+    time_limit,
+)
 from megatron.hotpath.job.hosts.common import nvtx_ranges as loop_ranges
 from megatron.hotpath.job.hosts.common import step_phases as loop_phases
 from megatron.hotpath.job.hosts.common import step_record as loop_record
@@ -15,18 +23,29 @@ from megatron.hotpath.job.hosts.host import Host
 from megatron.hotpath.job.hosts.megatron_lm import MegatronLM, config_cache, local_layers
 from megatron.hotpath.job.patches import (
     call_info,
+    causal_mask,
     dataset_helpers,
     deferred_checks,
     grad_norm,
+    graph_checks,
     nvtx_decorator,
     nvtx_names,
     nvtx_ranges,
+    one_broadcast,
     optimizer_resume,
+    pipeline_waits,
     random_reads,
     step_phases,
     step_record,
     step_tail,
     timers,
+)
+from megatron.hotpath.job.patches.eager import (
+    fusions,
+    param_hooks,
+    qkv_layout,
+    rng_fork,
+    rope_tables,
 )
 from megatron.hotpath.job.step import callers
 
@@ -53,9 +72,19 @@ PATCHES = (
     nvtx_names.PATCH,
     nvtx_decorator.PATCH,
     deferred_checks.PATCH,
+    for_hosts(graph_checks.PATCH),
     for_hosts(step_tail.PATCH, loop_tail.swaps),
     for_hosts(late_logging.PATCH, late_logging.swaps),
     for_hosts(time_limit.PATCH, time_limit.swaps),
+    for_hosts(pipeline_waits.PATCH),
+    for_hosts(causal_mask.PATCH),
+    one_broadcast.PATCH,
+    for_hosts(stack_room.PATCH, stack_room.swaps),
+    param_hooks.PATCH,
+    fusions.PATCH,
+    rng_fork.PATCH,
+    qkv_layout.PATCH,
+    rope_tables.PATCH,
     for_hosts(timers.PATCH, loop_timers.swaps),
     for_hosts(step_phases.PATCH, loop_phases.swaps),
     # These build on the phases.
@@ -65,6 +94,7 @@ PATCHES = (
     for_hosts(step_record.PATCH, loop_record.swaps),
     for_hosts(audit.PATCH, audit.swaps),
     for_hosts(profiler.PATCH, profiler.swaps),
+    for_hosts(steady_gc.PATCH, steady_gc.swaps),
     random_reads.PATCH,
     for_hosts(startup.patch(HOSTS), startup.swaps),
 )

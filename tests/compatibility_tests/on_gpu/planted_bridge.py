@@ -1,9 +1,12 @@
 """examples/bridge_pretrain.py with a user's timer and region. CHANGES is JSON, by section."""
 
 import json
+import math
 import os
 import runpy
 import time
+
+import torch
 
 from megatron import hotpath
 from tests import jobs
@@ -19,7 +22,8 @@ def forward_step(state, data_iterator, model, return_schedule_plan=False):
         if os.environ["RANK"] == os.environ.get("SLOW_RANK") and model.training:
             time.sleep(0.25)
     state.timers("mine").stop()
-    return example["forward_step"](state, data_iterator, model, return_schedule_plan)
+    output, loss = example["forward_step"](state, data_iterator, model, return_schedule_plan)
+    return (output * factor if "NAN_IN_STEP" in os.environ else output), loss
 
 
 config = example["small_gpt"]()
@@ -32,4 +36,15 @@ class PrintNorm(Callback):
         print("norm in a callback:", json.dumps(context.grad_norm))
 
 
-example["pretrain"](config, forward_step, [PrintNorm()] if os.environ.get("CALLBACK") else None)
+class PlantNan(Callback):
+    """A replayed graph runs no Python, so its kernels read the NaN from a tensor."""
+
+    def on_train_step_start(self, context):
+        due = context.state.train_state.step + 1 == int(os.environ["NAN_IN_STEP"])
+        factor.fill_(math.nan if due else 1)
+
+
+callbacks = [PrintNorm()] if os.environ.get("CALLBACK") else None
+if "NAN_IN_STEP" in os.environ:
+    factor, callbacks = torch.ones((), device="cuda"), [PlantNan()]
+example["pretrain"](config, forward_step, callbacks)

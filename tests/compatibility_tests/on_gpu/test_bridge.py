@@ -30,10 +30,11 @@ def path():
     return simgpu.in_front("PYTHONPATH", bridge.path(), jobs.core("0.21.0"), jobs.ROOT)
 
 
-def run(folder, *flags, changes=CHANGES, **env):
+def run(folder, *flags, changes=CHANGES, ranks=2, check=True, **env):
     env |= {"CHANGES": json.dumps(changes), "PYTHONPATH": path()}
     # Not forked, since Bridge needs another version of transformers than the fork server has.
-    return gpu.probe(folder, *flags, script=SCRIPT, layers="engine", ranks=2, env=env, forked=False)
+    options = {"layers": "engine", "ranks": ranks, "check": check, "forked": False}
+    return gpu.probe(folder, *flags, script=SCRIPT, env=env, **options)
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +94,14 @@ def test_a_resumed_run_continues_stocks_and_profiles_the_steps_that_it_names(sto
     trace = json.loads(gzip.decompress((tmp_path / "torch_profile/rank-0.json.gz").read_bytes()))
     labels = {event["name"] for event in trace["traceEvents"] if "ProfilerStep" in event["name"]}
     assert labels == {"ProfilerStep#10"}
+
+
+def test_a_graph_of_the_whole_iteration_keeps_its_checks(tmp_path):
+    graph = {"model": {"cuda_graph_impl": "full_iteration"}, "rng": {"te_rng_tracker": True}}
+    changes = graph | {"train": {"train_iters": 7}, "logger": {"log_interval": 100}}
+    job = run(tmp_path, changes=changes, ranks=1, check=False, NAN_IN_STEP=7)
+    assert job.steps[0][5]["runtime_waits"] == 1 and len(job.steps[0]) == 7
+    assert job.codes == [1] and "NaN in local forward loss" in job.output
 
 
 def test_the_patches_command_surveys_both_loops():

@@ -17,6 +17,7 @@ typedef struct { double at; Graph *graph; } Event;
 
 static Stream default_stream;  // and the head of the list of all
 static Graph *capture;
+long simgpu_busy_ns;  // of work given to the default stream
 
 static double now(void) {
     struct timespec t;
@@ -42,6 +43,7 @@ int enqueue(void *stream, double us) {
         return s->graph->spoilt ? cudaErrorStreamCaptureInvalidated : 0;
     }
     wait_until(s->ends[s->queued % QUEUE]);
+    if (s == &default_stream) LOCKED(simgpu_busy_ns += us * 1e3);
     LOCKED(s->ends[s->queued++ % QUEUE] = s->done_at = later(s->done_at, now()) + us);
     return 0;
 }

@@ -10,6 +10,7 @@ PATCHES = [
     Patch("ranges", "", (), requires=("base",), asked_by=("--nvtx-ranges",)),
     Patch("audit", "", (), requires=("base",), asked_by=("--hotpath-audit-steps",)),
     Patch("extra", "", (), opt_in=True),
+    Patch("good", "", (), requires=("base",), opt_in=True, recommended=True),
 ]
 
 
@@ -20,10 +21,13 @@ def off(line):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("", {"extra"}),
-        ("--hotpath-enable extra --hotpath-disable audit", {"audit"}),
-        ("--hotpath-disable all --nvtx-ranges", {"base", "ranges", "audit", "extra"}),
-        ("--hotpath-disable all --hotpath-audit-steps 2", {"ranges", "extra"}),
+        ("", {"extra", "good"}),
+        ("--hotpath-enable extra --hotpath-disable audit", {"audit", "good"}),
+        ("--hotpath-disable all --nvtx-ranges", {"base", "ranges", "audit", "extra", "good"}),
+        ("--hotpath-disable all --hotpath-audit-steps 2", {"ranges", "extra", "good"}),
+        ("--hotpath-enable recommended", {"extra"}),
+        ("--hotpath-enable recommended,extra --hotpath-disable good", {"good"}),
+        ("--hotpath-enable recommended --hotpath-disable all", {"ranges", "audit", "extra"}),
     ],
 )
 def test_what_is_off(line, expected):

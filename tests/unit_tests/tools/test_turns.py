@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from tools.benchmarks.turns import ratio
+from tools.benchmarks.turns import cpu_seconds_side_by_side, ratio
 
 
 def noisy_rounds(rng, gain, rounds=8, turns=6):
@@ -29,3 +29,12 @@ def test_the_interval_holds_the_true_ratio_19_times_in_20():
 def test_two_rounds_give_a_wide_interval():
     result = ratio([[1.0], [1.1]], [[1.0], [1.0]])
     assert result == pytest.approx((1.049, 0.572, 1.922), abs=0.001)
+
+
+def test_steps_count_only_while_all_jobs_share_the_core():
+    def steps(*spans):
+        return [{"start": at, "seconds": wall, "cpu_seconds": cpu} for at, wall, cpu in spans]
+
+    slow = steps((0, 4, 2), (4, 2, 4), (6, 1, 100))
+    fast = steps((2, 2, 1), (4, 2, 1))
+    assert cpu_seconds_side_by_side([slow, fast]) == pytest.approx([(2 / 2 + 4) / 1.5, 1])

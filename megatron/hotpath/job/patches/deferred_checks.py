@@ -25,16 +25,9 @@ import torch
 from megatron.hotpath.base.wrapping import Function
 from megatron.hotpath.engine import Patch, Swap
 from megatron.hotpath.job.step import callers
-from megatron.hotpath.job.step.check_queue import FINITE_TESTS, CheckQueue, ranks_where
+from megatron.hotpath.job.step.check_queue import FINITE_TESTS, CheckQueue, queue_of, ranks_where
 
 _MACHINE = "megatron.core.rerun_state_machine:RerunStateMachine"
-
-
-def _queue(machine: Any) -> CheckQueue:
-    try:
-        return machine._hotpath_checks
-    except AttributeError:
-        return vars(machine).setdefault("_hotpath_checks", CheckQueue())
 
 
 def _is_fatal(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -61,7 +54,7 @@ def _missing_no_nan(original: Function, module: ModuleType) -> Function:
             and _is_non_finite(result)
             and rejection_func(result)
         ):
-            _queue(self).non_finite = message
+            queue_of(self).non_finite = message
 
     return validate
 
@@ -75,15 +68,14 @@ def _validate(original: Function, module: ModuleType) -> Function:
     def validate_result(
         self: Any, result: Any, rejection_func: Function, message: str, *args: Any, **kwargs: Any
     ) -> None:
-        # From Core 0.21, upstream collects the checks made during a CUDA graph's capture, and
-        # makes them again after each replay. Those are the ones that we queue.
-        if getattr(self, "_captured_validation_calls", None) is not None:
+        # A check that was queued during a graph's capture would be lost to every replay.
+        if getattr(result, "is_cuda", False) and torch.cuda.is_current_stream_capturing():
             return original(self, result, rejection_func, message, *args, **kwargs)
         mode = self.mode
         if self.state is not initial_run or (mode is not validating and mode is not disabled):
             # Evaluation and reruns have no gate of ours.
             return on_the_spot(self, result, rejection_func, message, *args, **kwargs)
-        queue = _queue(self)
+        queue = queue_of(self)
         check = (on_the_spot, rejection_func, message, args, kwargs)
         can_wait = rejection_func in FINITE_TESTS and isinstance(result, torch.Tensor)
 
@@ -119,7 +111,7 @@ def _why_not_later(queue: CheckQueue, raises: bool) -> str:
 
 def _stop_if_non_finite(machine: Any, module: ModuleType) -> None:
     """After a rerun that upstream would follow with an update."""
-    seen = _queue(machine).non_finite
+    seen = queue_of(machine).non_finite
     if failed := ranks_where(seen is not None):
         text = f"Stopping before the update: a value was not finite on rank {failed[0]}"
         text += f" (here: {seen})" if seen else ""
@@ -134,7 +126,7 @@ def _gate(original: Function, module: ModuleType) -> Function:
 
     @functools.wraps(original)
     def should_run_forward_backward(self: Any, *args: Any, **kwargs: Any) -> bool:
-        queue = _queue(self)
+        queue = queue_of(self)
         if self.state is states.NOT_RUNNING_YET:
             queue.open(callers.nearest(), threading.get_ident())
             return original(self, *args, **kwargs)
@@ -179,9 +171,19 @@ def _gate(original: Function, module: ModuleType) -> Function:
 def _reduce_any(original: Function, module: ModuleType) -> Function:
     @functools.wraps(original)
     def _reduce_any(self: Any, value: Any) -> Any:
-        return False if _queue(self).cleared and value is False else original(self, value)
+        return False if queue_of(self).cleared and value is False else original(self, value)
 
     return _reduce_any
+
+
+def _bucket_checks(original: Function, module: ModuleType) -> Function:
+    @functools.wraps(original)
+    def check_grads(*args: Any, **kwargs: Any) -> Any:
+        # Its norms are made for the checks alone, so the queue need not copy them.
+        with queue_of(module.get_rerun_state_machine()).given_copies():
+            return original(*args, **kwargs)
+
+    return check_grads
 
 
 def _exit_check(original: Function, module: ModuleType) -> Function:
@@ -216,5 +218,11 @@ PATCH = Patch(
         ),
         Swap(f"{_MACHINE}._reduce_any", _reduce_any, parameters=("value",)),
         Swap(f"{_MACHINE}.should_checkpoint_and_exit", _exit_check),
+        Swap(
+            "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBucketGroup.check_grads",
+            _bucket_checks,
+            needs=("get_rerun_state_machine",),
+            optional=True,
+        ),
     ),
 )

@@ -1,7 +1,7 @@
 """The gradient norm and clipping without a read.
 
 With a current Transformer Engine, upstream keeps the norm on the device, and we only spare Core
-0.18 from reading it to compare it with infinity.
+0.18 from reading it to compare it with infinity, which also lets that Core capture its optimizer.
 
 With Apex it reads the norm once, and with neither once more for every parameter shard. It then
 takes the root and the clipping factor in Python, that is in float64. We do the same arithmetic on
@@ -12,6 +12,7 @@ Only Megatron's own loop gets a `Late` norm. Where other code can see it, it is 
 
 import functools
 import inspect
+import math
 from types import ModuleType
 from typing import Any
 
@@ -86,6 +87,15 @@ def _clip(original: Function, module: ModuleType) -> Function:
     return clip_grad_by_total_norm_fp32
 
 
+class _InAGraph(torch.Tensor):
+    """For --optimizer-cuda-graph, which returns one tensor from every replay and allows no read."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __gt__(self, other: Any) -> Any:
+        return False if isinstance(other, float) and other == math.inf else self.gt(other)
+
+
 def _chained_norm(original: Function, module: ModuleType) -> Function:
     uses = inspect.unwrap(module.ChainedOptimizer.step).__code__.co_names
     if "grad_norm_skip_threshold" not in uses or "isfinite" in uses:
@@ -94,14 +104,11 @@ def _chained_norm(original: Function, module: ModuleType) -> Function:
     @functools.wraps(original)
     def get_grad_norm(self: Any) -> Any:
         norm = original(self)
-        if (
-            isinstance(norm, torch.Tensor)
-            and Phase.OPTIMIZER in phases.stack
-            and not torch.cuda.is_current_stream_capturing()
-            and not callers.onlooker()
-        ):
-            return late.Late(norm)
-        return norm
+        if not isinstance(norm, torch.Tensor) or Phase.OPTIMIZER not in phases.stack:
+            return norm
+        if norm.is_cuda and torch.cuda.is_current_stream_capturing():
+            return norm.as_subclass(_InAGraph)
+        return norm if callers.onlooker() else late.Late(norm)
 
     return get_grad_norm
 

@@ -38,6 +38,22 @@ def _gate(original: Function, module: ModuleType) -> Function:
     return should_run_forward_backward
 
 
+def _whole_graph(original: Function, module: ModuleType) -> Function:
+    """A replay runs no Python in which to tell forward from backward."""
+
+    @functools.wraps(original)
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("forward_only") or self.cuda_graph["training"] is None:
+            return original(self, *args, **kwargs)
+        phases.microbatches = kwargs.get("num_microbatches", 1)
+        try:
+            return phases.run(Phase.FORWARD, original, self, *args, **kwargs)
+        finally:
+            phases.microbatches = 1
+
+    return __call__
+
+
 PATCH = Patch(
     name="phases",
     reason="Marks the parts of a step for NVTX, the step record, the profiler and the audit.",
@@ -49,6 +65,12 @@ PATCH = Patch(
             f"{_COMBINED}:combined_forward_backward_step",
             Phase.FORWARD,
             provides="phases in the schedule that overlaps experts",
+        ),
+        Swap(
+            "megatron.core.full_cuda_graph:FullCudaGraphWrapper.__call__",
+            _whole_graph,
+            needs=("FullCudaGraphWrapper.cuda_graph",),
+            provides="phases in a CUDA graph of the whole iteration",
         ),
         marking(f"{_FINALIZE}:finalize_model_grads", Phase.GRAD_SYNC),
         marking(f"{_RERUN}:RerunDataIterator.__next__", Phase.DATA),

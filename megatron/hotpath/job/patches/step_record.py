@@ -17,7 +17,7 @@ from threading import get_ident
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from megatron.hotpath.base import console
+from megatron.hotpath.base import console, numa
 from megatron.hotpath.base.wrapping import Function
 from megatron.hotpath.engine import Patch, Swap
 from megatron.hotpath.formats.phases import Phase
@@ -84,6 +84,9 @@ def _make_recorder(directory: Path, first_step: int) -> "Recorder":
     if (clock := device_clock()) is None:
         return Recorder(directory, start)
     device = torch.cuda.current_device()
+    card = torch.cuda.get_device_properties(device)
+    start.gpu_node = numa.node_of(card.pci_domain_id, card.pci_bus_id, card.pci_device_id)
+    start.cpu_nodes = numa.allowed_nodes()
 
     def retries() -> int:
         try:

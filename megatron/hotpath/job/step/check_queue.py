@@ -1,6 +1,7 @@
 """The checks of one step, waiting for the gate. See patches/deferred_checks.py."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -28,11 +29,30 @@ def ranks_where(true_here: bool) -> list[int]:
     return [rank for rank, vote in enumerate(_summed_over_ranks(votes)) if vote]
 
 
+class Copies:
+    """The schedule divides the loss in place, and a pipeline stage may free it. So a check that is
+    made later needs a copy, which the NaN and the Inf check of one value share."""
+
+    def __init__(self) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self._last: Any = None
+        self._last_version = 0
+
+    def take(self, value: torch.Tensor, is_a_copy: bool = False) -> torch.Tensor:
+        version = value._version
+        if value is not self._last or version != self._last_version:
+            self._last, self._last_version = value, version
+            value = value.detach() if value.requires_grad else value
+            self.tensors.append(value if is_a_copy else value.clone())
+        return self.tensors[-1]
+
+
 class CheckQueue:
     """The autograd thread adds to it only while the training thread waits for backward."""
 
     def __init__(self) -> None:
         self.cleared = False  # the gate has just heard from all ranks that nothing is wrong
+        self._given_copies = False
         self.open("", 0)
 
     def open(self, caller: str, thread: int) -> None:
@@ -44,26 +64,27 @@ class CheckQueue:
 
     def _reset(self) -> None:
         self._checks: list[tuple[Any, Check, Any]] = []
-        self._copies: list[torch.Tensor] = []
-        self._last: Any = None
-        self._last_version = 0
+        self._copies = Copies()
+
+    @contextlib.contextmanager
+    def given_copies(self) -> Iterator[None]:
+        """For checks of values that nothing else will change."""
+        self._given_copies = True
+        try:
+            yield
+        finally:
+            self._given_copies = False
 
     def add(self, result: Any, check: Check, call: Any, copy: bool = True) -> None:
-        """The schedule divides the loss in place, and a pipeline stage may free it: so a copy.
-        The NaN and the Inf check of one value share it."""
         if copy:
-            version = result._version
-            if result is not self._last or version != self._last_version:
-                self._last, self._last_version = result, version
-                self._copies.append((result.detach() if result.requires_grad else result).clone())
-            result = self._copies[-1]
+            result = self._copies.take(result, self._given_copies)
         self._checks.append((result, check, call))
 
     def all_ranks_clear(self, alarmed: bool) -> bool:
         """One all-reduce and one read, whatever this rank has queued."""
         flag = late.on_device(alarmed or self.error is not None, torch.float64)
         alike: dict[Any, list[torch.Tensor]] = {}
-        for value in self._copies:
+        for value in self._copies.tensors:
             alike.setdefault((value.dtype, value.shape, value.device), []).append(value)
         for values in alike.values():
             # Zero times NaN or Inf is NaN. NCCL can be set to abort on one, so it stays here.
@@ -95,3 +116,10 @@ class CheckQueue:
         finally:
             machine.validation_counts = counts
             machine.first_iteration_complete = first_iteration_complete
+
+
+def queue_of(machine: Any) -> CheckQueue:
+    try:
+        return machine._hotpath_checks
+    except AttributeError:
+        return vars(machine).setdefault("_hotpath_checks", CheckQueue())

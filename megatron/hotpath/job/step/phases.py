@@ -24,6 +24,7 @@ class Order(enum.IntEnum):
     FIRST_STEPS = enum.auto()
     AUDIT = enum.auto()
     RECORD = enum.auto()  # so that a step's time leaves out what the others print or export
+    GARBAGE = enum.auto()  # so that the record counts a collection in its step
 
 
 class Listener:
@@ -41,6 +42,7 @@ class Listener:
 listeners: list[Listener] = []
 stack: list[Phase] = []  # outermost first; a phase called from within itself counts once
 step = 0  # the iteration under way or last begun, numbered from 1 as in Megatron's log
+microbatches = 1  # in one FORWARD. A CUDA graph of the whole iteration holds them all
 
 # Who heard each open phase begin, so that a listener may come or go at any moment.
 _audiences: list[list[Listener]] = []

@@ -13,12 +13,22 @@ from megatron.hotpath.base.wrapping import Function
 from megatron.hotpath.engine import Swap
 from megatron.hotpath.job.hosts.common import loop
 from megatron.hotpath.job.hosts.host import Functions, Host
+from megatron.hotpath.job.patches import graph_checks
 from megatron.hotpath.job.recording.profiling import Profile
 from megatron.hotpath.job.step import callers, late
 
 _TRAINING = "megatron.bridge.training"
 _LOOP = f"{_TRAINING}.train"
 _UTILS = f"{_TRAINING}.utils.train_utils"
+
+
+def _graphs_with_checks(original: Function, module: ModuleType) -> Function:
+    @functools.wraps(original)
+    def validate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with graph_checks.hidden_from_validation(self.rerun_state_machine, "check_for_nan_in_loss"):
+            return original(self, *args, **kwargs)
+
+    return validate
 
 
 class Bridge(Host):
@@ -44,6 +54,9 @@ class Bridge(Host):
 
     def swaps(self) -> Mapping[str, Sequence[Swap]]:
         return {
+            "graph-checks": [
+                Swap(f"{_TRAINING}.config:ConfigContainer.validate", _graphs_with_checks)
+            ],
             "late-logging": [Swap(f"{_UTILS}:_coerce_log_scalar", self._leaving_on_device)],
             "profiler": [Swap(f"{_TRAINING}.profiling:should_profile_rank", self._hiding_profiler)],
         }

@@ -18,6 +18,7 @@ from megatron.hotpath.job.hosts.megatron_lm import (
     cpu_flags,
     flags,
     hidden_profiler,
+    loader_mask,
     local_layers,
     samples_seen,
 )
@@ -58,7 +59,10 @@ class MegatronLM(Host):
         return {
             "local-layers": local_layers.SWAPS,
             "startup": [flags.IN_HELP],
-            "step-tail": [samples_seen.SWAP],
+            "graph-checks": [flags.GRAPHS_WITH_CHECKS],
+            "step-tail": [samples_seen.ON_ONE_STAGE],
+            "pipeline-waits": [samples_seen.IN_A_PIPELINE],
+            "causal-mask": [loader_mask.SWAP],
             "config-cache": config_cache.SWAPS,
             "nvtx-ranges": [flags.RANGES_FOR_THE_WHOLE_RUN],
             "profiler": hidden_profiler.swaps(self),

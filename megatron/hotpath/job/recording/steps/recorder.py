@@ -57,7 +57,7 @@ class Recorder(phases.Listener):
         if inner != slot:
             self._switch(inner)
             if inner == FORWARD:
-                self._microbatches += 1
+                self._microbatches += phases.microbatches
             elif self._device and phase is _GATE:
                 self._device.collect()  # free here: the host is about to wait for the GPU anyway
         elif phase is _ITERATION:

@@ -1,0 +1,147 @@
+"""Megatron's compiled fusions, called without going through Dynamo each time.
+
+Bias with dropout, and bias with an activation, are one kernel each, but the way into
+`torch.compile` takes longer than launching it. We note which compiled graph Dynamo ran and what it
+passed. If the next call is alike by torch's own guards, we run that same graph ourselves.
+
+Only the last call is remembered, since Dynamo also tries its last graph first. Any other call goes
+through Dynamo, so the graph that runs is always the one that would have.
+"""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _len_torch_function_stack
+from torch._C._dynamo import guards
+from torch._dynamo import eval_frame
+from torch.compiler import is_compiling
+
+from megatron.hotpath.base.wrapping import Function
+from megatron.hotpath.engine import NotNeeded, Patch, Swap
+
+_FUSIONS = {
+    "fused_bias_dropout": ["bias_dropout_add_fused_train"],
+    "fused_bias_gelu": ["bias_gelu", "bias_gelu_back"],
+    "fused_bias_geglu": ["geglu", "geglu_back", "bias_geglu", "bias_geglu_back"],
+    "fused_bias_swiglu": ["swiglu", "swiglu_back", "bias_swiglu", "bias_swiglu_back"],
+}
+_PATIENCE = 200  # misses in a row. Experts' shapes change in every call
+
+type Ran = tuple[Function, Sequence[Any], Sequence[Any]]  # a graph, its inputs and its outputs
+
+
+def _split(args: tuple[Any, ...]) -> tuple[list[Tensor], list[Any]]:
+    """The tensors, and everything else about the call."""
+    tensors, rest = [], []
+    for arg in args:
+        for item in arg if type(arg) is tuple else (arg,):
+            if isinstance(item, Tensor):
+                tensors.append(item)
+                rest.append(Tensor)
+            else:
+                rest += (type(item), item)
+        rest.append(type(arg) is tuple)
+    return tensors, rest
+
+
+def _is_ordinary(tensors: list[Tensor]) -> bool:
+    """What Dynamo looks at and the two guards do not."""
+    return (
+        len(set(map(id, tensors))) == len(tensors)
+        and not _len_torch_function_stack()
+        and eval_frame._stance.stance == "default"
+    )
+
+
+def _position(wanted: Any, among: Sequence[Any]) -> int:
+    return [id(each) for each in among].index(id(wanted))
+
+
+class _Shortcut:
+    def __init__(self, ran: Ran, tensors: list[Tensor], rest: list[Any], result: Any) -> None:
+        """Raises ValueError unless the graph took the call's tensors and made its result."""
+        self.graph, inputs, outputs = ran
+        # A graph for varying shapes also takes sizes, which the guard on the tensors fixes.
+        self.sizes = [value for value in inputs if type(value) is int]
+        self.order = [_position(value, [*tensors, *self.sizes]) for value in inputs]
+        self.output = _position(result, outputs)
+        self.rest = rest
+        self.same_state = guards.GlobalStateGuard().check
+        self.same_tensors = guards.TensorGuards(
+            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        ).check
+
+
+def direct(function: Function, compiler: Function) -> Function:
+    """As `torch.compile(function, backend=compiler)`, for a function with no side effects."""
+    ran: list[Ran] | None = None
+    last: _Shortcut | None = None
+    patience = _PATIENCE
+
+    # Dynamo goes by this name in choosing what to hand a backend.
+    def inductor(graph: Any, examples: Any) -> Function:
+        compiled = compiler(graph, examples)
+
+        def noting(*inputs: Any) -> Any:
+            outputs = compiled(*inputs)
+            if ran is not None:
+                ran.append((compiled, inputs, outputs))
+            return outputs
+
+        return noting
+
+    through_dynamo = torch.compile(function, backend=inductor)
+
+    @functools.wraps(function)
+    def fusion(*args: Any, **kwargs: Any) -> Any:
+        nonlocal ran, last, patience
+        if is_compiling():  # one fusion calls another
+            return function(*args, **kwargs)
+        if kwargs or not patience:
+            last = None
+            return through_dynamo(*args, **kwargs)
+        tensors, rest = _split(args)
+        ordinary = _is_ordinary(tensors)
+        if ordinary and last and last.rest == rest and last.same_tensors(*tensors):  # noqa: SIM102
+            if last.same_state():
+                patience = _PATIENCE
+                tensors += last.sizes
+                return last.graph(*[tensors[index] for index in last.order])[last.output]
+
+        last, patience = None, patience - 1
+        seen: list[Ran] = []
+        ran = seen
+        try:
+            result = through_dynamo(*args)
+        finally:
+            ran = None
+        if ordinary and len(seen) == 1:
+            with contextlib.suppress(ValueError):
+                last = _Shortcut(seen[0], tensors, rest, result)
+        return result
+
+    return fusion
+
+
+def _replace(original: Any, module: ModuleType) -> Function:
+    if not hasattr(original, "_torchdynamo_orig_callable"):
+        raise NotNeeded("torch.compile is off")
+    probe = [torch.empty(0, device="cpu")]
+    _is_ordinary(probe), _Shortcut((print, probe, probe), probe, [], probe[0])  # private APIs
+    return direct(original._torchdynamo_orig_callable, torch._dynamo.lookup_backend("inductor"))
+
+
+PATCH = Patch(
+    name="direct-fusions",
+    reason="Entering torch.compile for a fusion of one kernel takes longer than its launch.",
+    swaps=tuple(
+        Swap(f"megatron.core.fusions.{module}:{name}", _replace, optional=True)
+        for module, names in _FUSIONS.items()
+        for name in names
+    ),
+)

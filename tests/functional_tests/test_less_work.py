@@ -1,0 +1,71 @@
+"""The batch, pipelines and garbage collection, in real jobs against stock."""
+
+import pytest
+
+from tests import jobs
+from tests.comparing import COUNT, GATE, PP, STOCK, TP, waits
+from tests.functional_tests.test_other_scripts import both, lines, run
+
+pytestmark = pytest.mark.slow
+
+TEXT_BYTES, MASK_BYTES = 2 * 64 * (8 + 8 + 4 + 8), 2 * 64 * 64
+ONE_WAIT = ["--hotpath-enable", "pipeline-waits"]
+
+
+@pytest.mark.parametrize("per_sample", [False, True], ids=["causal", "reset"])
+def test_a_microbatch_is_one_broadcast_with_no_mask_unless_it_is_the_samples_own(
+    tmp_path, per_sample
+):
+    flags = [*TP, "--eval-iters", 1, "--eval-interval", 2, "--eval-micro-batch-size", 2]
+    flags += ["--reset-attention-mask"] * per_sample
+    stock, patched = both(tmp_path, "watch_the_batch", *flags, ranks=2)
+    assert jobs.numbers(patched) == jobs.numbers(stock)
+    assert lines(patched, "batch ") == lines(stock, "batch ")
+    assert all("attention_mask" in line for line in lines(stock, "batch "))
+    assert set(lines(stock, "the loader")) == {"the loader built a mask: True"}
+    assert set(lines(patched, "the loader")) == {f"the loader built a mask: {per_sample}"}
+    sent = lines(patched, "broadcast bytes")
+    assert sent.count(f"broadcast bytes [{TEXT_BYTES + per_sample * MASK_BYTES}]") == len(sent) - 2
+    assert {line.count(",") + 1 for line in lines(stock, "broadcast bytes")} == {5}
+
+
+def test_a_mask_that_stops_being_the_causal_one_is_not_lost_in_silence(tmp_path):
+    job = run(tmp_path, "edit_the_mask_in_step_3", *TP, ranks=2, check=False)
+    assert job.codes[0] == 1 and "needs --hotpath-disable causal-mask" in job.outputs[0]
+
+
+def test_a_weight_that_leaves_the_buffer_still_gets_its_updates(tmp_path):
+    stock, patched = both(tmp_path, "move_a_weight_out_of_its_buffer", "--train-iters", 6)
+    assert jobs.numbers(patched) == jobs.numbers(stock)
+
+
+def test_a_pipeline_waits_once(tmp_path):
+    options = {"ranks": 2, "plan": COUNT, "audited": ONE_WAIT}
+    stock, patched = both(tmp_path, "nothing", *PP, "--train-iters", 5, **options)
+    assert jobs.numbers(patched) == jobs.numbers(stock) and waits(patched) == [{GATE: 1}] * 2
+
+
+def test_a_pipeline_counts_the_samples_that_its_loss_function_reports(tmp_path):
+    flags, options = [*PP, "--log-interval", 1], {"ranks": 2, "env": {"FROM_STEP": 1}}
+    stock, patched = both(tmp_path, "report_samples", *flags, audited=ONE_WAIT, **options)
+    assert patched.logged("consumed samples") == stock.logged("consumed samples")
+    assert [int(n) for n in stock.logged("consumed samples").values()] == [2, 6, 12, 20]
+
+    options["env"]["FROM_STEP"] = 3
+    late = run(tmp_path / "late", "report_samples", *flags, *ONE_WAIT, check=False, **options)
+    assert "did not in the first step" in late.outputs[1] and list(late.losses) == [1, 2]
+
+
+def test_all_ranks_collect_garbage_in_the_same_steps(tmp_path):
+    flags = ["--train-iters", 21]
+    stock = run(tmp_path / "stock", "nothing", *flags, *STOCK, ranks=2)
+    job = run(tmp_path / "ours", "make_garbage", *flags, "--hotpath-enable", "recommended", ranks=2)
+    assert jobs.numbers(job) == jobs.numbers(stock)
+    assert lines(job, "collected") == ["collected 10 gate True", "collected 20 gate True"] * 2
+    assert lines(job, "at the end") == ["at the end: True 0"] * 2
+
+
+def test_megatrons_own_schedule_of_collections_stays(tmp_path):
+    flags = ["--train-iters", 11, "--manual-gc", "--manual-gc-interval", 4]
+    job = run(tmp_path, "make_garbage", *flags, "--hotpath-enable", "steady-gc")
+    assert lines(job, "collected") == [f"collected {step} iteration True" for step in (4, 8)]

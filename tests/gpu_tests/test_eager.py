@@ -1,0 +1,97 @@
+"""The patches that spare the host work and need a GPU, against the code that they stand in for."""
+
+import itertools
+from pathlib import Path
+
+import pytest
+import torch
+
+from megatron.hotpath.job.patches.eager import qkv_layout, rng_fork
+from tests.gpu_tests import gpu
+
+
+def draws(module, fork):
+    """The generators' states after each draw, through nested forks and an error."""
+    torch.manual_seed(1)
+    tracker, seen = module.CudaRNGStatesTracker(), []
+    tracker.add("one", 2), tracker.add("two", 3)
+
+    def draw():
+        torch.rand(1000, device="cuda")
+        states = [torch.cuda.get_rng_state(), *tracker.get_states().values()]
+        seen.append((tracker._current_state_name, [state.tolist() for state in states]))
+
+    with fork(tracker, "one"):
+        draw()
+        with fork(tracker, "two"):
+            draw()
+        draw()
+    draw()
+    with pytest.raises(MemoryError), fork(tracker, "two"):
+        draw()
+        raise MemoryError
+    with pytest.raises(Exception, match="three"), fork(tracker, "three"):
+        pass
+    draw()
+    return seen
+
+
+def test_a_fork_leaves_stocks_states(caplog):
+    from megatron.core.tensor_parallel import random
+
+    stock = random.CudaRNGStatesTracker.fork
+    ours = rng_fork.PATCH.swaps[0].replace(stock, random)
+    expected = draws(random, stock)
+    assert draws(random, ours) == expected and not caplog.records
+    assert expected[0] != expected[2]
+
+    (tracker := random.CudaRNGStatesTracker()).add("one", 2)
+    with ours(tracker, "one"):
+        torch.rand(1)
+    assert "The CPU's generator was used" in caplog.text
+
+
+def layouts():
+    def new(*shape):
+        return torch.empty(shape, device="cuda")
+
+    s, b, h, d = 6, 2, 4, 8
+    yield new(s, b, h, d), new(s, b, h, d), new(s, b, h, d)
+    yield new(3, s, b, h, d).unbind(0)
+    yield new(s, b, 3, h, d).unbind(2)
+    yield new(s, b, h, 3, d).unbind(3)
+    yield [new(s, b, h, 3, d)[..., i, :] for i in range(3)]  # as the last, but in three storages
+    yield new(s, b, h, d), *new(s, b, 2, h, d).unbind(2)
+    yield new(s, b, h, d), new(s, b, h, d), new(s, b, h, 3, d)[..., 2, :]  # after RoPE
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_remembered_layout_is_transformer_engines_own():
+    gpu.need("engine")
+    from transformer_engine.pytorch.attention.dot_product_attention.utils import get_qkv_layout
+
+    def verdicts(function):
+        found = []
+        for _, order in itertools.product(range(2), ("sbhd", "bshd")):
+            for given in layouts():
+                name, *rest = function(*given, qkv_format=order, inference_params=None)
+                kept = [(new is old, new.stride()) for new, old in zip(rest, given, strict=False)]
+                found.append((name, kept, rest[3:]))
+        return found
+
+    asked = []
+    ours = qkv_layout.remembering(lambda *a, **k: asked.append(1) or get_qkv_layout(*a, **k))
+    stock = verdicts(get_qkv_layout)
+    assert verdicts(ours) == stock and len(asked) == len(stock) / 2
+    assert len({name for name, *_ in stock}) == 8
+
+
+def test_compiled_fusions_give_stocks_bits_without_entering_dynamo(tmp_path):
+    script = [Path(__file__).with_name("call_fusions.py")]
+    stock, patched = (
+        gpu.jobs.run(tmp_path / name, *flags, script=script, ranks=1, device="cuda").output
+        for name, flags in (("stock", gpu.STOCK), ("patched", []))
+    )
+    results = [[line for line in out.splitlines() if "result" in line] for out in (stock, patched)]
+    assert results[0] == results[1] and len(results[0]) >= 3
+    assert "entered Dynamo 9 times" in stock and "entered Dynamo 3 times" in patched
