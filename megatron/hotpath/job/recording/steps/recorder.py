@@ -60,6 +60,7 @@ class Recorder(phases.Listener):
                 self._microbatches += phases.microbatches
             elif self._device and phase is _GATE:
                 self._device.collect()  # free here: the host is about to wait for the GPU anyway
+                self._writer.use_the_wait()
         elif phase is _ITERATION:
             self._begin_step()
 

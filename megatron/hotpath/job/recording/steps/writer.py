@@ -1,4 +1,8 @@
-"""The thread that does all of the step record's file calls."""
+"""The thread that does all of the step record's file calls.
+
+It needs the GIL, and between two steps the GPU is idle while the training thread waits for that. So
+there it only reads the kernel's counters, and leaves the rest until that thread is at the gate.
+"""
 
 import os
 import queue
@@ -18,6 +22,7 @@ from megatron.hotpath.job.recording.steps.counters import ThreadCounters
 
 MAX_QUEUED_STEPS = 1024  # a hung file system costs steps of the record, not memory
 _CLOSE_SECONDS = 10.0
+_AT_THE_GATE, _CLOSING = "at the gate", "closing"
 
 
 @dataclass(slots=True)
@@ -38,7 +43,7 @@ class Writer:
     ) -> None:
         self._file = _RecordFile(directory / file_name(start.rank), start)
         self._allocator_retries = allocator_retries or (lambda: 0)
-        self._queue: queue.SimpleQueue[FinishedStep | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[FinishedStep | str] = queue.SimpleQueue()
         self._thread = threading.Thread(
             target=self._run, args=[threading.get_native_id()], name="hotpath-record", daemon=True
         )
@@ -50,8 +55,12 @@ class Writer:
         else:
             self._file.warn("the file system is not keeping up")
 
+    def use_the_wait(self) -> None:
+        if self._queue.empty():
+            self._queue.put(_AT_THE_GATE)
+
     def close(self) -> None:
-        self._queue.put(None)
+        self._queue.put(_CLOSING)
         self._thread.join(_CLOSE_SECONDS)
         if self._thread.is_alive():
             self._file.warn("the file system does not answer")
@@ -68,24 +77,28 @@ class Writer:
 
     def _write_steps(self, counters: ThreadCounters) -> None:
         self._file.append(b"")
-        retries = self._allocator_retries()
+        retries = counted_retries = self._allocator_retries()
         unwritten: deque[FinishedStep] = deque()
-        closing, first = False, True
+        closing, first, asked = False, True, False
         while not closing:
             batch = [self._queue.get()]
             while not self._queue.empty():
                 batch.append(self._queue.get())
-            steps = [step for step in batch if step is not None]
-            closing = len(steps) < len(batch)
+            steps = [step for step in batch if isinstance(step, FinishedStep)]
+            closing = _CLOSING in batch
 
-            grown = counters.since_last_call()
-            before, retries = retries, self._allocator_retries()
-            grown["allocator_retries"] = max(0, retries - before)
-            for index, step in enumerate(steps):  # after a stall, there is no telling them apart
-                step.counted = {name: (n + index) // len(steps) for name, n in grown.items()}
-            if first:
-                counters.follow_autograd()
-                first = False
+            if _AT_THE_GATE in batch or not asked:
+                retries = self._allocator_retries()
+            asked = batch[-1] is _AT_THE_GATE
+            if steps:
+                grown = counters.since_last_call()
+                grown["allocator_retries"] = max(0, retries - counted_retries)
+                counted_retries = retries
+                for i, step in enumerate(steps):  # after a stall, there is no telling them apart
+                    step.counted = {name: (n + i) // len(steps) for name, n in grown.items()}
+                if first:
+                    counters.follow_autograd()
+                    first = False
 
             unwritten += steps
             lines = []
