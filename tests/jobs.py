@@ -108,12 +108,14 @@ def run(
     forked=False,
     check=True,
     timeout=300,
+    meanwhile=None,
 ):
     """Run `python SCRIPT FLAGS` in `folder` on each rank.
 
     The ranks are started directly, which keeps their exit codes and output apart and shows a rank
     that hangs, where torchrun would kill it. `prefix` goes before python, with {rank} filled in.
     `forked` ranks start from a process that has torch imported, which saves most of the time.
+    `meanwhile` is called with the processes. If it returns True, they are killed.
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -147,6 +149,8 @@ def run(
             )
     deadline = time.monotonic() + timeout
     try:
+        if meanwhile and meanwhile(processes):
+            return Job(folder, [], [log.read_text(errors="replace") for log in logs])
         while None in (codes := [process.poll() for process in processes]):
             if time.monotonic() > deadline or (check and any(codes)):
                 break

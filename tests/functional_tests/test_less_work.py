@@ -57,11 +57,11 @@ def test_a_pipeline_counts_the_samples_that_its_loss_function_reports(tmp_path):
 
 
 def test_all_ranks_collect_garbage_in_the_same_steps(tmp_path):
-    flags = ["--train-iters", 21]
+    flags = ["--train-iters", 6]
     stock = run(tmp_path / "stock", "nothing", *flags, *STOCK, ranks=2)
     job = run(tmp_path / "ours", "make_garbage", *flags, "--hotpath-enable", "recommended", ranks=2)
     assert jobs.numbers(job) == jobs.numbers(stock)
-    assert lines(job, "collected") == ["collected 10 gate True", "collected 20 gate True"] * 2
+    assert lines(job, "collected") == [f"collected {step} gate True" for step in (4, 5, 6)] * 2
     assert lines(job, "at the end") == ["at the end: True 0"] * 2
 
 

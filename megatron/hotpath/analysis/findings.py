@@ -15,6 +15,7 @@ Cause = Literal[
     "allocator",
     "checkpoint",
     "slowdown",
+    "hang",
 ]
 CAUSES: tuple[Cause, ...] = get_args(Cause)
 

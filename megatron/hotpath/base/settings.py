@@ -21,6 +21,7 @@ class Settings:
     dir: Path | None = None
     audit_steps: range | None = None  # numbered from 1, as in Megatron's log
     timers_interval: int | None = None
+    hang_seconds: float | None = None
     given: frozenset[str] = frozenset()  # every flag the user gave, Megatron's included
 
     def record_dir(self, tensorboard_dir: str | None) -> Path | None:
@@ -52,6 +53,12 @@ def _interval(text: str) -> int:
     return int(text)
 
 
+def _seconds(text: str) -> float:
+    if not text.replace(".", "", 1).isdecimal() or float(text) < 1:
+        raise ValueError("give a number of seconds, 1 or more")
+    return float(text)
+
+
 class Option(NamedTuple):
     field: str
     parse: Callable[[str], Any]
@@ -79,6 +86,12 @@ OPTIONS = {
     ),
     "--hotpath-audit-steps": Option(
         "audit_steps", _steps, "A-B", "list every file call and host wait in these steps"
+    ),
+    "--hotpath-hang-seconds": Option(
+        "hang_seconds",
+        _seconds,
+        "N",
+        "no progress for this long is a hang (default: from its steps)",
     ),
     "--timers-interval": Option(
         "timers_interval", _interval, "N", "print timers every N steps (default --log-interval)"

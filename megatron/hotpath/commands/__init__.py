@@ -18,6 +18,8 @@ from megatron.hotpath.base.text import printable
 VERBS = {
     "patches": "list the patches and what each does to the installed Megatron",
     "report": "say why a recorded run's steps are slow",
+    "status": "say whether a job is running, and which rank has hung or crashed it",
+    "capture": "ask a running job for its stacks, an audit or a profile",
     "compare": "show what changed between two runs or traces",
     "trace": "answer questions about PyTorch profiler traces",
     "storage": "measure whether storage can feed the GPUs, past the page cache",

@@ -19,6 +19,7 @@ from megatron.hotpath.job.hosts.common import step_phases as loop_phases
 from megatron.hotpath.job.hosts.common import step_record as loop_record
 from megatron.hotpath.job.hosts.common import step_tail as loop_tail
 from megatron.hotpath.job.hosts.common import timers as loop_timers
+from megatron.hotpath.job.hosts.common import watchdog as loop_watchdog
 from megatron.hotpath.job.hosts.host import Host
 from megatron.hotpath.job.hosts.megatron_lm import MegatronLM, config_cache, local_layers
 from megatron.hotpath.job.patches import (
@@ -39,6 +40,7 @@ from megatron.hotpath.job.patches import (
     step_record,
     step_tail,
     timers,
+    watchdog,
 )
 from megatron.hotpath.job.patches.eager import (
     fusions,
@@ -95,6 +97,7 @@ PATCHES = (
     for_hosts(audit.PATCH, audit.swaps),
     for_hosts(profiler.PATCH, profiler.swaps),
     for_hosts(steady_gc.PATCH, steady_gc.swaps),
+    for_hosts(watchdog.PATCH, loop_watchdog.swaps),
     random_reads.PATCH,
     for_hosts(startup.patch(HOSTS), startup.swaps),
 )

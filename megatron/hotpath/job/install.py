@@ -39,6 +39,9 @@ def install() -> None:
 def uninstall() -> None:
     """Put every original back. Call it between steps, not inside one."""
     if current.engine is not None:
+        from megatron.hotpath.job.hosts.common import watchdog
+
+        watchdog.stop()
         current.engine.uninstall()
         current.engine = None
         banner.forget()

@@ -1,5 +1,6 @@
 // NCCL. A call takes one kernel's time. With values it also moves its data, as files in
-// SIMGPU_MAIL, and blocks until the other ranks' have come.
+// SIMGPU_MAIL, and blocks until the other ranks' have come. Each file also says when its sender's
+// stream will be done, and the receiver's is done no sooner.
 #include "simgpu.h"
 #include <limits.h>
 #include <unistd.h>
@@ -27,28 +28,35 @@ static void fail(const char *why) { fprintf(stderr, "simulated GPU: %s\n", why);
 static void address(char *path, Comm *comm, int from, int to, long number) {
     snprintf(path, PATH_MAX, "%s/%s-%d-%d-%ld", getenv("SIMGPU_MAIL"), comm->id.text, from, to, number);
 }
-static void post(Comm *comm, int to, const void *data, size_t size) {
+static void post(Call *c, int to, const void *data, size_t size) {
+    Comm *comm = c->comm;
+    double ready = done_at(c->stream);
     char path[PATH_MAX], draft[PATH_MAX + 1];
     address(path, comm, comm->rank, to, comm->sent[to]++);
     sprintf(draft, "%s~", path);
     FILE *file = fopen(draft, "w");
-    if (!file || fwrite(data, 1, size, file) != size || fclose(file) || rename(draft, path))
+    if (!file || !fwrite(&ready, sizeof ready, 1, file) || fwrite(data, 1, size, file) != size ||
+        fclose(file) || rename(draft, path))
         fail("cannot write to SIMGPU_MAIL");
 }
-static void collect(Comm *comm, int from, void *data, size_t size) {
+static void collect(Call *c, int from, void *data, size_t size) {
+    Comm *comm = c->comm;
+    double ready;
     char path[PATH_MAX];
     FILE *file;
     address(path, comm, from, comm->rank, comm->received[from]++);
     while (!(file = fopen(path, "r"))) usleep(200);
-    if (fread(data, 1, size, file) != size || fgetc(file) != EOF) fail("the ranks' collectives differ in size");
+    if (!fread(&ready, sizeof ready, 1, file) || fread(data, 1, size, file) != size || fgetc(file) != EOF)
+        fail("the ranks' collectives differ in size");
+    hold_until(c->stream, ready);
     fclose(file);
     unlink(path);
 }
 
 // Rank r is sent the piece at `from + r * stride`, and what it sends becomes piece r of `to`.
 static void exchange(Call *c, size_t stride, char *to) {
-    for (int r = 0; r < c->comm->size; r++) post(c->comm, r, c->from + r * stride, bytes(c));
-    for (int r = 0; r < c->comm->size; r++) collect(c->comm, r, to + r * bytes(c), bytes(c));
+    for (int r = 0; r < c->comm->size; r++) post(c, r, c->from + r * stride, bytes(c));
+    for (int r = 0; r < c->comm->size; r++) collect(c, r, to + r * bytes(c), bytes(c));
 }
 
 static float from_bfloat16(unsigned short half) {
@@ -93,11 +101,11 @@ static void all_reduce(Call *c) { reduce(c, 0); }
 static void reduce_scatter(Call *c) { reduce(c, bytes(c)); }
 static void all_gather(Call *c) { exchange(c, 0, c->to); }
 static void all_to_all(Call *c) { exchange(c, bytes(c), c->to); }
-static void send_to_peer(Call *c) { post(c->comm, c->peer, c->from, bytes(c)); }
-static void receive(Call *c) { collect(c->comm, c->peer, c->to, bytes(c)); }
+static void send_to_peer(Call *c) { post(c, c->peer, c->from, bytes(c)); }
+static void receive(Call *c) { collect(c, c->peer, c->to, bytes(c)); }
 static void broadcast(Call *c) {
     if (c->comm->rank == c->peer)
-        for (int r = 0; r < c->comm->size; r++) post(c->comm, r, c->from, bytes(c));
+        for (int r = 0; r < c->comm->size; r++) post(c, r, c->from, bytes(c));
     receive(c);
 }
 

@@ -27,6 +27,8 @@ int is_capturing(void *stream);
 int any_capture(void);
 int spoil_capture(int error);
 void drain(void *stream);
+double done_at(void *stream);
+void hold_until(void *stream, double time);
 int cudaStreamSynchronize(void *stream);
 
 // kernels.c

@@ -34,6 +34,8 @@ int is_capturing(void *stream) { return of(stream)->graph != NULL; }
 int any_capture(void) { return capture != NULL; }
 int spoil_capture(int error) { capture->spoilt = 1; return error; }
 void drain(void *stream) { wait_until(of(stream)->done_at); }
+double done_at(void *stream) { return of(stream)->done_at; }
+void hold_until(void *stream, double t) { LOCKED(of(stream)->done_at = later(done_at(stream), t)); }
 
 int enqueue(void *stream, double us) {
     Stream *s = of(stream);

@@ -58,6 +58,10 @@ class Host(abc.ABC):
         """Whether what follows can be asked. It always can while `train` runs."""
 
     @abc.abstractmethod
+    def tensorboard_dir_at_start(self, arguments: Mapping[str, Any]) -> str | None:
+        """Given those of its `initialize`. None if there is none, or it is not known yet."""
+
+    @abc.abstractmethod
     def steps_done(self) -> int:
         """As `train` begins: the steps in the checkpoint that it resumes from."""
 

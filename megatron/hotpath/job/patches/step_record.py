@@ -24,6 +24,7 @@ from megatron.hotpath.formats.phases import Phase
 from megatron.hotpath.job.step import phases
 
 if TYPE_CHECKING:
+    from megatron.hotpath.formats.pulse import Stream
     from megatron.hotpath.job.recording.steps.recorder import Recorder
 
 
@@ -150,6 +151,10 @@ def _start_param_sync(original: Function, module: ModuleType) -> Function:
         return result
 
     return start_param_sync
+
+
+def stream() -> "Stream | None":
+    return recorder.stream() if (recorder := _recorder) else None
 
 
 def as_checkpoint(function: Function, *args: Any, **kwargs: Any) -> Any:

@@ -28,6 +28,7 @@ class Profile:
     chakra: bool = False
     tensorboard_dir: str | None = None
     inside_tensorboard_dir: bool = False  # where Core 0.16 puts its traces
+    folder: Path | None = None  # for `hotpath capture`, in place of Megatron's folders
 
     @property
     def on_this_rank(self) -> bool:
@@ -102,6 +103,9 @@ class Torch:
 
     def _export(self, profile: Any, steps: range) -> None:
         wanted = self._wanted
+        if wanted.folder:
+            wanted.folder.mkdir(parents=True, exist_ok=True)
+            return profile.export_chrome_trace(str(wanted.folder / f"rank-{self._rank}.json.gz"))
         if wanted.tensorboard_dir and wanted.inside_tensorboard_dir:
             folder = wanted.tensorboard_dir
             torch.profiler.tensorboard_trace_handler(folder)(profile)
@@ -127,6 +131,7 @@ class ProfileWindow(phases.Listener):
         self._nvtx = wanted.nvtx_ranges
         self._first: int | None = None  # set while capturing
         self._labels: list[list[Any]] = []
+        self.lost = ""  # why there is no trace
 
     def enter(self, phase: Phase) -> None:
         if phase is Phase.ITERATION and self._first is None:
@@ -157,7 +162,8 @@ class ProfileWindow(phases.Listener):
         try:
             self._profiler.finish(range(0) if first is None else range(first, phases.step + 1))
         except (OSError, RuntimeError) as error:  # must not end training, nor hide why it ended
-            console.warn(f"rank {torch.distributed.get_rank()} lost its profile: {error}")
+            self.lost = f"lost its profile: {error}"
+            console.warn(f"rank {torch.distributed.get_rank()} {self.lost}")
 
 
 @contextlib.contextmanager

@@ -19,11 +19,13 @@ stacks.leave_out(__file__)
 class Order(enum.IntEnum):
     """Listeners hear of a phase's beginning in this order, and of its end in the reverse."""
 
+    CAPTURE = enum.auto()
     PROFILER = enum.auto()  # so that its capture holds the others' ranges
     RANGES = enum.auto()
     FIRST_STEPS = enum.auto()
     AUDIT = enum.auto()
     RECORD = enum.auto()  # so that a step's time leaves out what the others print or export
+    WATCHDOG = enum.auto()  # likewise
     GARBAGE = enum.auto()  # so that the record counts a collection in its step
 
 

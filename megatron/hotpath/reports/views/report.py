@@ -1,12 +1,15 @@
 """The document that `hotpath report` shows."""
 
+import dataclasses
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from megatron.hotpath.analysis import hangs
 from megatron.hotpath.analysis.findings import Finding
 from megatron.hotpath.analysis.records.diagnose import diagnose
 from megatron.hotpath.analysis.records.measures import mean
+from megatron.hotpath.analysis.records.slow_places import SlowPlace, slow_places
 from megatron.hotpath.analysis.records.summary import (
     PhaseSummary,
     SlowStep,
@@ -16,6 +19,7 @@ from megatron.hotpath.analysis.records.summary import (
 )
 from megatron.hotpath.analysis.sources.records.run import Run
 from megatron.hotpath.base.text import counted, name_numbers
+from megatron.hotpath.liveness.culprits import Verdict
 from megatron.hotpath.reports import Document, HeatMap, StepChart, Table
 from megatron.hotpath.reports.document import Cell
 
@@ -24,6 +28,8 @@ _HICCUPS = 0.05  # of the run's time
 
 def describe(run: Run, page: Path | None = None, window: range | None = None) -> Document:
     findings, warnings = diagnose(run)
+    places = slow_places(run)
+    findings = [_with_its_place(finding, places) for finding in findings]
     phases, slow = summarise_phases(run), slow_steps(run)
     counts = {name: overall(grid) for name, grid in run.counts.items()}
     summary = (
@@ -37,8 +43,8 @@ def describe(run: Run, page: Path | None = None, window: range | None = None) ->
         summary=summary,
         tables=[_phase_table(run, phases, counts)],
         findings=findings,
-        healthy=_healthy(run, slow, warnings),
-        details=[_slow_step_table(slow)] if slow else [],
+        healthy=_recurring(places) or _healthy(run, slow, warnings),
+        details=[t for t in (_slow_step_table(slow), _place_table(places)) if t.rows],
         warnings=warnings,
         timeline=_timeline(run),
         heat_map=HeatMap(
@@ -60,7 +66,50 @@ def describe(run: Run, page: Path | None = None, window: range | None = None) ->
             "phases": phases,
             "counts_per_step": counts,
             "slow_steps": slow,
+            "slow_places": places,
         },
+    )
+
+
+def led_by(verdict: Verdict, directory: Path, document: Document) -> Document:
+    """A hang or a crash comes before anything about the steps that ended."""
+    hang = hangs.as_finding(verdict, directory)
+    return dataclasses.replace(
+        document,
+        summary=f"{verdict.headline}\n{document.summary}".strip(),
+        findings=[*filter(None, [hang]), *(document.findings or ())],
+        healthy="No finding in the steps before that.",
+        warnings=[*([] if hang else [verdict.headline]), *document.warnings],
+        next_command=f"hotpath status {shlex.quote(str(directory))}",
+    )
+
+
+def _said(place: SlowPlace) -> str:
+    return (
+        f"In {counted(len(place.steps), 'slow step')}, {name_numbers('rank', place.ranks)} spent "
+        f"about {place.extra_ms:,.0f} ms more at {place.line}."
+    )
+
+
+def _recurring(places: list[SlowPlace]) -> str:
+    return next((_said(place) for place in places if len(place.steps) > 1), "")
+
+
+def _with_its_place(finding: Finding, places: list[SlowPlace]) -> Finding:
+    own = _recurring([place for place in places if set(place.ranks) & set(finding.ranks)])
+    if finding.cause not in ("straggler", "data_wait", "file_io") or not own:
+        return finding
+    return dataclasses.replace(finding, evidence=f"{finding.evidence} {own}")
+
+
+def _place_table(places: list[SlowPlace]) -> Table:
+    return Table(
+        "Where ranks were while their steps ran over",
+        ["Steps", "ms more in each", "Ranks", "Phase", "Line"],
+        [
+            [len(p.steps), p.extra_ms, name_numbers("rank", p.ranks, 3), p.phase, p.line]
+            for p in places[:5]
+        ],
     )
 
 

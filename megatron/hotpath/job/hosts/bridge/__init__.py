@@ -85,6 +85,9 @@ class Bridge(Host):
         self._state = weakref.ref(arguments["global_state"])
         self._callbacks = arguments.get("callback_manager")
 
+    def tensorboard_dir_at_start(self, arguments: Mapping[str, Any]) -> str | None:
+        return arguments["cfg"].logger.tensorboard_dir if "cfg" in arguments else None
+
     def has_callbacks(self) -> bool:
         return bool(self._callbacks and self._callbacks.has_callbacks("on_train_step_end"))
 

@@ -4,8 +4,10 @@ Python collects when its counts say so, which is a different step on each rank, 
 collection visits every object that start-up made. All ranks wait for whichever is collecting.
 
 Once the first steps have compiled, we freeze what exists, so that no collection visits it, and turn
-automatic collection off. Every tenth step then collects just before the gate, where the host would
-otherwise wait for the GPU. With --manual-gc, Megatron's own schedule stays, and we only freeze.
+automatic collection off. Each step then collects just before the gate, where the host would
+otherwise wait for the GPU. Less often would not do: garbage in cycles holds GPU memory.
+
+With --manual-gc, Megatron's own schedule stays, and we only freeze.
 """
 
 import contextlib
@@ -20,7 +22,6 @@ from megatron.hotpath.job.hosts.host import Host
 from megatron.hotpath.job.step import phases
 
 WARM_UP_STEPS = 2
-INTERVAL = 10  # garbage in cycles can hold GPU memory, so it must not lie for long
 
 _LONG = (Phase.EVALUATION, Phase.CHECKPOINT)  # there Python collects as usual
 
@@ -38,7 +39,7 @@ class _Collector(phases.Listener):
             gc.freeze()
             self.frozen, self.in_charge = True, gc.isenabled()
             gc.disable()
-        elif phase is Phase.GATE and self.in_charge and phases.step % INTERVAL == 0:
+        elif phase is Phase.GATE and self.in_charge:
             gc.collect()
         elif phase in _LONG:
             self.let_python_collect()

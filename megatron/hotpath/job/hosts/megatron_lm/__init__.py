@@ -72,6 +72,12 @@ class MegatronLM(Host):
     def entered(self, arguments: Mapping[str, Any]) -> None:
         self._callbacks = arguments.get("callback_manager")
 
+    def tensorboard_dir_at_start(self, arguments: Mapping[str, Any]) -> str | None:
+        try:
+            return self.setting("logger", "tensorboard_dir")
+        except AssertionError:  # how Megatron says that it has no `args` yet
+            return None
+
     def has_callbacks(self) -> bool:
         # All events share one context, which keeps the norm of the last step.
         if not hasattr(self._callbacks, "events"):  # none, or a list

@@ -1,11 +1,10 @@
 """The audit as text: each call site once, with the ranks that have it."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
 from megatron.hotpath.base.text import name_numbers, one_line
-from megatron.hotpath.formats import known_sites
+from megatron.hotpath.formats import frames, known_sites
 from megatron.hotpath.job.recording import timers
 from megatron.hotpath.job.recording.audit.ledger import MAX_PATHS, Frame, Site, Tally
 from megatron.hotpath.job.recording.audit.workers import Heard
@@ -13,7 +12,6 @@ from megatron.hotpath.job.step.check_queue import CheckQueue
 
 _DEPTH = 14  # frames shown, innermost
 _DEPTH_IN_BACKGROUND = 4
-_LIBRARY = re.compile(r".*/(?:(?:site|dist)-packages/|lib/python[\d.]+/|(?=megatron/))")
 _TIMERS = "Timers are read, and compared across ranks, in the steps that print them."
 _GATE = "The one read that a step needs: it keeps a NaN from the weights."
 
@@ -84,7 +82,7 @@ def _describe(site: Site, by_rank: ByRank, states: Mapping[str, str]) -> Iterato
 
 
 def _show(frame: Frame) -> str:
-    place = f"{_LIBRARY.sub('', frame.file, count=1)}:{frame.line} in " if frame.line else ""
+    place = f"{frames.short(frame.file)}:{frame.line} in " if frame.line else ""
     return place + frame.function
 
 

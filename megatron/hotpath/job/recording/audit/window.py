@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -33,8 +33,9 @@ def watching(gpu: bool) -> Iterator[Ledger]:
 class AuditWindow(phases.Listener):
     order = phases.Order.AUDIT
 
-    def __init__(self, steps: range) -> None:
-        self._steps = steps
+    def __init__(self, steps: range, deliver: Callable[[list[str]], None] | None = None) -> None:
+        """With `deliver`, the audit is this rank's alone, and is not printed."""
+        self._steps, self._deliver = steps, deliver
         self._gpu = settings.current.device == "cuda"
         self._undo = contextlib.ExitStack()
         self._ledger: Ledger | None = None
@@ -60,15 +61,16 @@ class AuditWindow(phases.Listener):
         self._undo.close()
         # A copy, since another thread may be inside its last callback.
         own = dict(ledger.sites), self._workers
-        if sys.exception() is self._handling:
+        if sys.exception() is self._handling and not self._deliver:
             everyone: list[Any] = [None] * dist.get_world_size()
             dist.all_gather_object(everyone, own)
             ranks = dict(enumerate(everyone))
-        else:  # the job is ending, perhaps on this rank alone: a collective could hang
+        else:  # other ranks may not be here, and a collective could hang
             ranks = {dist.get_rank(): own}
-        if dist.get_rank() == 0:
+        if self._deliver or dist.get_rank() == 0:
             states = {status.patch.name: str(status.state) for status in current.statuses()}
             steps = range(self._first, phases.step + 1)
             sites = {rank: seen[0] for rank, seen in ranks.items()}
             heard = {rank: seen[1] for rank, seen in ranks.items()}
-            console.say("\n".join(listing.lines(sites, steps, states, self._gpu, heard)))
+            lines = list(listing.lines(sites, steps, states, self._gpu, heard))
+            self._deliver(lines) if self._deliver else console.say("\n".join(lines))

@@ -6,8 +6,10 @@ the host was late. A host delay that queued work hid does not show, and it cost 
 
 import time
 from collections import deque
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, takewhile
 
+from megatron.hotpath.formats.phases import PHASES
+from megatron.hotpath.formats.pulse import Stream
 from megatron.hotpath.job.recording.clock import DeviceClock, Event
 from megatron.hotpath.job.recording.steps import slots
 from megatron.hotpath.job.recording.steps.writer import FinishedStep
@@ -53,6 +55,21 @@ class DeviceTimeline:
         """Read the earlier steps that the GPU has finished."""
         while self._unread and self._clock.passed(self._unread[0][1][-1][1]):
             self._settle_oldest(read=True)
+
+    def position(self) -> Stream | None:
+        """For the watchdog's thread, in a stall. None unless the GPU is behind the host."""
+        marks = self._marks[:]
+        if not self._whole or not marks or marks[-1][1].query():
+            return None  # and after a graph's capture has begun, a query would spoil it
+        passed = [mark[0] for mark in takewhile(lambda mark: mark[1].query(), marks)]
+        between = (slots.OTHER, slots.SCHEDULE)
+        passes = sum(
+            a in between and b < slots.WAIT and b not in between for a, b in pairwise(passed)
+        )
+        slot = passed[-1] if passed else slots.OPTIMIZER  # of the step before
+        return Stream(
+            PHASES[slot % slots.WAIT], passes, slot >= slots.WAIT or slot == slots.SCHEDULE
+        )
 
     def drain(self) -> None:
         deadline = time.monotonic() + _DRAIN_SECONDS

@@ -10,6 +10,7 @@ from pathlib import Path
 from time import perf_counter
 
 from megatron.hotpath.formats.phases import Phase
+from megatron.hotpath.formats.pulse import Stream
 from megatron.hotpath.formats.record import Start
 from megatron.hotpath.job.recording.clock import DeviceClock
 from megatron.hotpath.job.recording.steps import slots
@@ -77,6 +78,9 @@ class Recorder(phases.Listener):
 
     def exit_wait(self) -> None:
         self._switch(self.slot - WAIT)
+
+    def stream(self) -> Stream | None:
+        return self._device.position() if self._device and self.slot != IDLE else None
 
     def close(self) -> None:
         gc.callbacks.remove(self._on_gc)

@@ -1,0 +1,168 @@
+"""Real jobs that hang, crash or only take their time, and what `hotpath status` says of them."""
+
+import json
+import os
+import signal
+import time
+
+import pytest
+
+from megatron.hotpath.commands import main
+from tests import jobs
+from tests.comparing import STOCK
+from tests.hanging import HANGS, SOON, hang, look, start, wait_for, wait_until
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("plant", "ranks", "guilty"),
+    [
+        ("gil", 2, 0),
+        ("skip", 4, 3),
+        ("sizes", 2, 1),
+        ("order", 2, 0),
+        ("loader", 2, 1),
+        ("writer", 2, 0),
+        ("start_up", 2, 1),
+    ],
+)
+def test_the_rank_and_the_line_are_named(tmp_path, plant, ranks, guilty):
+    flags, phase, function = HANGS[plant]
+
+    def once_it_is_in_the_log(processes):
+        logs = sorted(tmp_path.glob("output-*"))
+        return wait_until(lambda: any("The job is hung" in log.read_text() for log in logs), 60)
+
+    found, _, job = hang(
+        tmp_path, plant, guilty, *flags, *SOON, ranks=ranks, then=once_it_is_in_the_log
+    )
+    (culprit,) = found["culprits"]
+    assert (found["state"], culprit["rank"], culprit["phase"]) == ("hung", guilty, phase)
+    assert any(frame.endswith(f" in {function}") for frame in culprit["stack"][-12:])
+    assert job.output.count("The job is hung") == 1 and f": rank {guilty}, on " in job.output
+
+
+def test_a_sleeping_rank_is_named_by_every_command_and_the_job_recovers(tmp_path, capsys):
+    def ask(*words):
+        code = main([words[0], str(tmp_path / "run"), *words[1:], "--json"])
+        return code, json.loads(capsys.readouterr().out)
+
+    def look_and_wake(processes):
+        code, status = ask("status", "--follow", "--fail-on", "hung")
+        (culprit,) = status["culprits"]
+        assert (code, culprit["rank"], culprit["step"]) == (3, 1, 5)
+        assert culprit["line"].endswith(" in planted_sleep")
+        assert "DATA_PARALLEL_GROUP" in culprit["collective"]
+        first = ask("report")[1]["findings"][0]
+        assert (first["cause"], first["ranks"]) == ("hang", [1])
+        (answer,) = ask("capture", "stacks", "--ranks", "1")[1]["answers"]
+        assert "planted_sleep" in "".join(answer["stack"][-4:])
+        assert main(["capture", str(tmp_path / "run"), "audit"]) == 1
+        (tmp_path / "go-on").touch()
+
+    *_, job = hang(tmp_path, "sleep", 1, *SOON, then=look_and_wake)
+    assert ask("status", "--fail-on", "hung")[0] == 0 and look(tmp_path)["state"] == "finished"
+    assert "hang" not in [finding["cause"] for finding in ask("report")[1]["findings"]]
+    assert len(job.losses) == 12
+
+
+def test_a_stopped_process_is_named_and_runs_again(tmp_path):
+    def resume(processes):
+        (tmp_path / "go-on").touch()
+        os.kill(processes[1].pid, signal.SIGCONT)
+        assert wait_for(tmp_path, "running", "stopped", "finished")["state"] == "running"
+        return wait_until(lambda: "running again" in (tmp_path / "output-0.txt").read_text())
+
+    def once_said(processes):
+        wait_until(lambda: "The job is hung" in (tmp_path / "output-0.txt").read_text())
+        return resume(processes)
+
+    found, *_ = hang(
+        tmp_path, "stop", 1, "--hotpath-hang-seconds", 10, "--train-iters", 2000, then=once_said
+    )
+    (culprit,) = found["culprits"]
+    assert culprit["rank"] == 1 and "gone silent" in culprit["note"]
+    assert culprit["line"].endswith(" in planted_stop")
+
+
+def test_a_hang_is_still_known_after_the_job_is_ended(tmp_path):
+    def end(processes):
+        for process in processes:
+            os.kill(process.pid, signal.SIGTERM)
+
+    *_, job = hang(tmp_path, "sleep", 0, *SOON, then=end, check=False)
+    found = wait_for(tmp_path, "stopped")
+    assert -signal.SIGTERM in job.codes and found["had_hung"]
+    assert [(c["rank"], c["line"].split()[-1]) for c in found["culprits"]] == [(0, "planted_sleep")]
+
+
+@pytest.mark.parametrize(
+    ("plant", "said"),
+    [
+        ("crash", "MemoryError: no room"),
+        ("kill", "gone silent"),
+        ("segfault", "Segmentation fault"),
+    ],
+)
+def test_the_first_rank_to_fail_is_named(tmp_path, plant, said, capsys):
+    start(tmp_path, plant, 1, check=False)
+    found = wait_for(tmp_path, "stopped", "finished", "hung")
+    (culprit,) = found["culprits"]
+    assert (found["state"], culprit["rank"]) == ("stopped", 1) and said in culprit["note"]
+    assert main(["report", str(tmp_path / "run")]) == 0
+    printed = capsys.readouterr().out
+    assert said in printed and "healthy" not in printed and "\x1b" not in printed
+    assert main(["capture", str(tmp_path / "run"), "stacks"]) == 1
+    assert "no rank is alive" in capsys.readouterr().err
+
+
+def test_what_only_takes_long_raises_no_alarm(tmp_path):
+    states = set()
+
+    def watch(processes):
+        while processes[0].poll() is None:
+            states.add(
+                wait_for(tmp_path, "starting", "running", "hung", "finished", "stopped")["state"]
+            )
+            time.sleep(0.5)
+
+    flags = ["--save", "saved", "--save-interval", 12, "--eval-interval", 12, "--eval-iters", 6]
+    job = start(tmp_path, "dawdle", 1, *SOON, *flags, env={"SECONDS": 11}, meanwhile=watch)
+    assert states - {"finished"} == {"starting", "running"} and "hung" not in job.output
+    assert look(tmp_path)["state"] == "finished"
+
+
+def test_a_stall_in_every_tenth_step_is_reported_with_its_function(tmp_path, capsys):
+    start(tmp_path, "tenth", 1, "--train-iters", 41)
+    assert main(["report", str(tmp_path / "run"), "--json"]) == 0
+    place = json.loads(capsys.readouterr().out)["slow_places"][0]
+    assert place["line"].endswith(" in planted_stall")
+    assert (place["ranks"], place["steps"]) == ([1], [10, 20, 30, 40])
+    main(["report", str(tmp_path / "run")])
+    assert "planted_stall" in capsys.readouterr().out
+
+
+def test_captures_are_of_the_same_steps_on_all_ranks_and_change_no_loss(tmp_path, capsys):
+    def capture(*words):
+        assert main(["capture", str(tmp_path / "run"), *words, "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    def ask(processes):
+        wait_until(lambda: look(tmp_path).get("step_ms"))
+        audit = capture("audit", "--steps", "1")
+        (step,) = audit["steps"]
+        for rank, answer in enumerate(audit["answers"]):
+            assert answer["audit"][0].startswith(f"audit of step {step} on rank {rank}.")
+            assert "    path: go-on" in answer["audit"]
+        profile = capture("profile", "--ranks", "1")
+        assert (audit["ranks"], profile["ranks"]) == ([0, 1], [1])
+        assert main(["trace", profile["directory"], "--json"]) == 0
+        assert [rank["rank"] for rank in json.loads(capsys.readouterr().out)["ranks"]] == [1]
+        return wait_until(lambda: look(tmp_path)["step"] > profile["steps"][-1] + 1)
+
+    flags = ["--train-iters", 2000, "--global-batch-size", 8]
+    job = start(tmp_path, "until_told", 1, *flags, meanwhile=ask)
+    last = ["--exit-interval", max(job.losses)]
+    stock = jobs.run(tmp_path / "stock", *jobs.SMALL, *flags, *last, *STOCK, forked=True)
+    assert job.losses == stock.losses and "hung" not in job.output

@@ -1,0 +1,49 @@
+"""Simulated pulses: a job of any size in which all ranks but some wait in one all-reduce."""
+
+import time
+
+from megatron.hotpath.formats import pulse
+from megatron.hotpath.formats.collectives import Call, Calls, Group
+from megatron.hotpath.formats.pulse import Pulse, Stall
+from megatron.hotpath.job.recording.watch.files import encode
+
+OUTER = [f"/opt/megatron/training/training.py:{100 + n} in level_{n}" for n in range(40)]
+WAITING = [*OUTER, "/opt/site-packages/torch/distributed/distributed_c10d.py:1 in all_reduce"]
+ASLEEP = [*OUTER, "/work/model.py:7 in doze"]
+
+
+def one(rank, ranks=4, *, waits=True, idle=20, **more):
+    """`waits`: it has begun collective 8, where the others have only done 7."""
+    groups = {"0": Group("default_pg", 7 + waits)}
+    groups |= {f"{n}-{rank // 8}": Group(f"GROUP_{n}", 5, "all_gather #5") for n in range(20)}
+    stack = WAITING if waits else ASLEEP
+    calls = Calls(groups, [Call("0", "all_reduce", 8, "[1]", stack=stack)] * waits)
+    facts = {
+        "attempt": "1",
+        "rank": rank,
+        "world_size": ranks,
+        "hostname": f"node-{rank // 8}",
+        "pid": 1,
+        "started": 1000.0,
+        "time": time.time(),
+        "joined": True,
+        "step": 12,
+        "steps_done": 11,
+        "step_seconds": 0.5,
+        "phase": "gate" if waits else "forward",
+        "ordinary": True,
+        "idle_seconds": idle,
+        "quiet_seconds": idle,
+        "limit_seconds": 15,
+        "waiting": waits,
+        "stack": stack,
+        "stall": Stall({"MainThread": stack}, [], calls) if idle > 10 else None,
+    }
+    return Pulse(**facts | more)
+
+
+def write(folder, pulses):
+    (folder / pulse.FOLDER).mkdir(parents=True, exist_ok=True)
+    for each in pulses:
+        pulse.file_of(folder / pulse.FOLDER, each.rank, "pulse").write_bytes(encode(each))
+    return folder
