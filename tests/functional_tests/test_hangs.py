@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     ("plant", "ranks", "guilty"),
     [
-        ("gil", 2, 0),
+        ("gil", 4, 0),
         ("skip", 4, 3),
         ("sizes", 2, 1),
         ("order", 2, 0),

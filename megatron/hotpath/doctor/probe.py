@@ -35,7 +35,7 @@ def _gpus() -> dict[str, Any]:
                 "name": c.name,
                 "capability": [c.major, c.minor],
                 "memory_bytes": c.total_memory,
-                "pci": [c.pci_domain_id, c.pci_bus_id, c.pci_device_id],
+                "pci": [getattr(c, f"pci_{part}_id", -1) for part in ("domain", "bus", "device")],
             }
             for c in cards
         ],

@@ -187,7 +187,8 @@ SITES = (
         ("_communicate",),
         "Megatron waits for the GPU after each batched transfer between pipeline stages.",
         None,
-        "An interleaved pipeline (--num-layers-per-virtual-pipeline-stage) does not batch them.",
+        "--hotpath-enable pipeline-waits removes that, but has not run on real GPUs. An "
+        "interleaved pipeline (--num-layers-per-virtual-pipeline-stage) does not batch them.",
     ),
 )
 

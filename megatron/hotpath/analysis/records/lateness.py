@@ -35,8 +35,8 @@ WORK = ("forward", "backward", "pipeline", "grad_sync", "optimizer", "logging", 
 LOADER_READS = {"read_bytes": 256 * 1024, "read_calls": 250}
 
 _FIND_THE_CALL = (
-    "Run again with --hotpath-audit-steps {0}-{1} to list each file call with its path and stack; "
-    "then read the file once, outside the step."
+    "List each file call with its path and stack: `hotpath capture DIR audit` while the job runs, "
+    "or else --hotpath-audit-steps {0}-{1}. Then read the file once, outside the step."
 )
 
 
@@ -99,8 +99,8 @@ class Lateness:
             f"{when(run, steps)}, losing most of it in {phase}. It waited "
             f"{np.nanmean(waits[top]):,.1f} ms per step, and the ranks on time "
             f"{np.median(mean(waits[~rows], axis=1)) if not rows.all() else 0:,.1f} ms.",
-            f"Look at what only this rank does in {phase}: --hotpath-audit-steps lists its file "
-            "calls and host waits. If the code is the same, check its GPU's clocks and "
+            f"Look at what only this rank does in {phase}: `hotpath capture DIR audit` lists its "
+            "file calls and host waits. If the code is the same, check its GPU's clocks and "
             "temperature, or swap the node.",
         )
 

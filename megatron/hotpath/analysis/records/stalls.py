@@ -46,8 +46,8 @@ def gc_pauses(run: Run, floors: Floors) -> Iterator[LostTime]:
         f"Python's garbage collector held a rank up {when(run, felt)}, for up to "
         f"{by_step.max():,.1f} ms. {who(run, top)} paused most: {by_rank[top]:,.1f} ms per step "
         f"in {np.nansum(run.counts['gc_pauses'][top]):,.0f} collections.",
-        "Remove any gc.collect() from the step. Add --manual-gc --manual-gc-interval 100, so "
-        "that all ranks collect in the same step, and seldom.",
+        "Remove any gc.collect() from the step. Add --hotpath-enable steady-gc, so that "
+        "collections are short, and all ranks make them together.",
     )
 
 

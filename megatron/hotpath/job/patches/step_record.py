@@ -86,7 +86,8 @@ def _make_recorder(directory: Path, first_step: int) -> "Recorder":
         return Recorder(directory, start)
     device = torch.cuda.current_device()
     card = torch.cuda.get_device_properties(device)
-    start.gpu_node = numa.node_of(card.pci_domain_id, card.pci_bus_id, card.pci_device_id)
+    if hasattr(card, "pci_bus_id"):  # an early torch does not say
+        start.gpu_node = numa.node_of(card.pci_domain_id, card.pci_bus_id, card.pci_device_id)
     start.cpu_nodes = numa.allowed_nodes()
 
     def retries() -> int:

@@ -128,20 +128,19 @@ class ProfileWindow(phases.Listener):
     def __init__(self, wanted: Profile) -> None:
         self._profiler = Torch(wanted) if wanted.tool == "torch" else Nsys(wanted)
         self._steps = wanted.steps
-        self._nvtx = wanted.nvtx_ranges
+        self._nvtx, self._is_a_capture = wanted.nvtx_ranges, wanted.folder is not None
         self._first: int | None = None  # set while capturing
         self._labels: list[list[Any]] = []
         self.lost = ""  # why there is no trace
 
     def enter(self, phase: Phase) -> None:
-        if phase is Phase.ITERATION and self._first is None:
-            if phases.step + 1 in self._steps or phases.step in self._steps:
-                self._profiler.prepare()
-            if phases.step in self._steps:
-                torch.cuda.synchronize()  # or the step before would leave kernels in the trace
-                self._profiler.start()
-                self._first = phases.step
-                self._switch_nvtx(True)
+        if phase is Phase.ITERATION and self._first is None and not self.lost:
+            try:
+                self._start_if_due()
+            except RuntimeError as error:
+                if not self._is_a_capture:  # which must never end the job
+                    raise
+                self.lost = f"could not start the profiler: {error}"
         names = [] if self._first is None else self._profiler.labels(phase)
         self._labels.append([record_function(name).__enter__() for name in names])
 
@@ -150,6 +149,15 @@ class ProfileWindow(phases.Listener):
             label.__exit__(None, None, None)
         if phase is Phase.ITERATION and phases.step == self._steps[-1]:
             self.close()
+
+    def _start_if_due(self) -> None:
+        if phases.step + 1 in self._steps or phases.step in self._steps:
+            self._profiler.prepare()
+        if phases.step in self._steps:
+            torch.cuda.synchronize()  # or the step before would leave kernels in the trace
+            self._profiler.start()
+            self._first = phases.step
+            self._switch_nvtx(True)
 
     def _switch_nvtx(self, on: bool) -> None:
         if self._nvtx:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from megatron.hotpath.base import console, settings
@@ -91,6 +92,8 @@ def _conflict(asked: Request) -> str:
     profile, audited = loop.running.profile(), settings.current.audit_steps or range(0)
     if asked.kind == "profile" and profile.tool == "nsys" and profile.on_this_rank:
         return "it may be running under Nsight Systems, which allows no second profiler"
+    if asked.kind == "profile" and torch.autograd._profiler_enabled():
+        return "a profiler is running in it already"
     # Each starts a step early.
     steps = range(asked.first_step - 1, asked.first_step + asked.steps + 1)
     if any(step in audited or (profile.on_this_rank and step in profile.steps) for step in steps):

@@ -43,10 +43,8 @@ class Announcer:
     def _look(self) -> None:
         with contextlib.suppress(HotpathError, OSError, ValueError):
             job = pulses.read(self._directory)
-            if (
-                self._rank == min(job.heard, default=0)
-                and (found := verdict.of(job)).state == "hung"
-            ):
+            found = verdict.of(job)
+            if found.state == "hung" and (self._rank == 0 or 0 not in job.heard):
                 self._said = True
                 more = f"hotpath status {shlex.quote(str(self._directory))}"
                 console.warn(one_line(f"{found.headline} {found.evidence} For more: {more}"))

@@ -81,7 +81,9 @@ class Captures(phases.Listener):
             asked, window = active
             phases.remove(window)
             window.close()
-            if asked.kind == "profile":
+            if phases.step < asked.first_step:
+                self._answer(asked, refusal="the job ended first")
+            elif asked.kind == "profile":
                 self._answer(asked, refusal=window.lost)
 
     def _window(self, asked: Request) -> Any:

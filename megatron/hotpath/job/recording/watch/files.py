@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -17,7 +18,11 @@ class Files:
         self._slow_path = pulse.file_of(folder, rank, "slow")
         self._slow: int | None = None
         self._pulse = _open(pulse.file_of(folder, rank, "pulse"), os.O_TRUNC)
-        self.stacks = _open(pulse.file_of(folder, rank, "stacks"), os.O_TRUNC | os.O_APPEND)
+        try:
+            self.stacks = _open(pulse.file_of(folder, rank, "stacks"), os.O_TRUNC | os.O_APPEND)
+        except OSError:
+            os.close(self._pulse)  # or each new try would use up a descriptor
+            raise
         if rank == 0:  # NFS remembers for up to a minute that a name does not exist
             with contextlib.suppress(OSError):
                 os.close(os.open(folder / request.FILE_NAME, os.O_CREAT | os.O_EXCL, 0o644))
@@ -34,6 +39,9 @@ class Files:
 
     def clear_stacks(self) -> None:
         os.ftruncate(self.stacks, 0)
+
+
+type Task = Callable[[Files], None]
 
 
 def encode(value: msgspec.Struct) -> bytes:

@@ -1,8 +1,7 @@
-"""Two threads. One looks at the training thread and touches no file, so that a hung disk cannot
-make a healthy rank look frozen. The other writes what it saw.
-"""
+"""One rank's watchdog: a thread that looks, and one that writes the pulse."""
 
 import contextlib
+import math
 import queue
 import sys
 import threading
@@ -14,10 +13,8 @@ from typing import Any
 import torch.distributed as dist
 
 from megatron.hotpath.base import console
-from megatron.hotpath.formats import frames
 from megatron.hotpath.formats.pulse import (
     BEAT_SECONDS,
-    FROZEN_SECONDS,
     Pulse,
     Stall,
     Stream,
@@ -27,19 +24,16 @@ from megatron.hotpath.job.recording.watch import calls, threads
 from megatron.hotpath.job.recording.watch.activity import Activity
 from megatron.hotpath.job.recording.watch.announcer import Announcer
 from megatron.hotpath.job.recording.watch.children import Children
-from megatron.hotpath.job.recording.watch.files import Files
+from megatron.hotpath.job.recording.watch.files import Files, Task
 from megatron.hotpath.job.recording.watch.frozen import LastWords
+from megatron.hotpath.job.recording.watch.lookout import TICK_SECONDS, Lookout
 from megatron.hotpath.job.recording.watch.progress import Progress
-from megatron.hotpath.job.recording.watch.sampler import SAMPLE_SECONDS, Sampler
 from megatron.hotpath.job.step import phases
 
 LEAST_LIMIT_SECONDS = 15
 LIMIT_IN_STEPS = 7
-TICK_SECONDS = 0.25
 _CLOSE_SECONDS = 3
 _REFRESH_BEATS = 4  # in a stall
-
-type Task = Callable[[Files], None]
 
 
 class Watchdog:
@@ -51,8 +45,10 @@ class Watchdog:
         self._stream = stream
         self._children, self._activity, self._last_words = Children(), Activity(), LastWords()
         self._announcer = Announcer(directory, pulse.rank, pulse.world_size)
-        self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
-        self._moved = self._worked = self._written = time.monotonic()
+        self._tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
+        self._files: Files | None = None
+        self._lookout = Lookout(self.progress, self._last_words, self.later)
+        self._moved = self._worked = time.monotonic()
         self._stalled_since: float | None = None  # the progress that `pulse.stall` describes
         self._closed = False
         self._warned: set[str] = set()
@@ -75,7 +71,7 @@ class Watchdog:
         """Write a last pulse, if the disk takes it soon."""
         self._closed = True
         phases.remove(self.progress)
-        self._tasks.put(None)
+        self.later(lambda files: None)  # to wake it
         self._writer.join(_CLOSE_SECONDS)
         self._last_words.stop()
 
@@ -85,57 +81,32 @@ class Watchdog:
         return thread
 
     def _watch(self) -> None:
-        progress, sampler = self.progress, Sampler(self.progress)
-        seen: set[tuple[str, ...]] = set()
-        woke = put_off = time.monotonic()
-        pause = TICK_SECONDS
         while not self._closed:
-            time.sleep(pause)
-            before, woke = woke, time.monotonic()
-            if woke - put_off > BEAT_SECONDS:
-                # First of all: this waits for stacks that are being written, and keeps the GIL.
-                was_frozen, put_off = woke - before > FROZEN_SECONDS - BEAT_SECONDS, woke
-                disk_is_hung = not was_frozen and woke - self._written > FROZEN_SECONDS
-                self._last_words.pause() if disk_is_hung else self._last_words.put_off()
-                if was_frozen:
-                    self.later(Files.clear_stacks)
-            if slow := sampler.finished_step():
-                self.later(lambda files, slow=slow: files.add(slow))  # type: ignore[misc]
-            pause = SAMPLE_SECONDS if sampler.sample(woke) else TICK_SECONDS
-
-            # Compiling, or building a dataset, goes through ever new functions. A hang does not.
-            if woke - progress.marks[-1] < BEAT_SECONDS:
-                seen.clear()
-            else:
-                stack = tuple(map(frames.function_of, threads.training_stack(progress.thread)))
-                if seen and stack not in seen:
-                    self._moved = woke
-                seen.add(stack)
+            time.sleep(self._if_it_can(self._lookout.tick) or TICK_SECONDS)
 
     def _write(self) -> None:
-        files, polled = None, 0.0
-        task: Task | None = self._beat
-        while task is not None or self._closed:
-            try:
-                if files is None:
-                    files = Files(self.directory, self.pulse.rank)
-                    self._last_words.write_to(files.stacks)
-                (task or self._beat)(files)
-                if time.monotonic() - polled >= POLL_SECONDS and not self._closed:
-                    polled = time.monotonic()
-                    self.on_poll()
-            except Exception as error:  # whatever it is, training goes on
-                self._warn(f"write to {str(self.directory)!r}", error)
-            if task is None:
-                return
-            if task == self._beat:
-                self._written = time.monotonic()
-            try:
-                task = self._tasks.get(
-                    timeout=max(0, self._written + BEAT_SECONDS - time.monotonic())
-                )
-            except queue.Empty:
-                task = self._beat
+        polled = -math.inf
+        while not self._closed:
+            self._with_files(self._beat)
+            self._lookout.written = now = time.monotonic()
+            if now - polled >= POLL_SECONDS:
+                polled = now
+                self._with_files(lambda files: self.on_poll())
+            with contextlib.suppress(queue.Empty):
+                while (left := now + BEAT_SECONDS - time.monotonic()) > 0 and not self._closed:
+                    self._with_files(self._tasks.get(timeout=left))
+        while not self._tasks.empty():
+            self._with_files(self._tasks.get())
+        self._with_files(self._beat)
+
+    def _with_files(self, task: Task) -> None:
+        try:
+            if self._files is None:
+                self._files = Files(self.directory, self.pulse.rank)
+                self._last_words.write_to(self._files.stacks)
+            task(self._files)
+        except Exception as error:  # whatever it is, training goes on
+            self._warn(f"write to {str(self.directory)!r}", error)
 
     def _beat(self, files: Files) -> None:
         pulse, progress = self.pulse, self.progress
@@ -162,7 +133,8 @@ class Watchdog:
 
     def _look(self) -> None:
         pulse, progress, now = self.pulse, self.progress, time.monotonic()
-        pulse.phase, pulse.ordinary = progress.phase, progress.ordinary
+        pulse.phase = progress.phase
+        pulse.ordinary = progress.ordinary and not self._lookout.at_rare_work
         pulse.stack = threads.training_stack(progress.thread)
         pulse.waiting = threads.is_waiting(pulse.stack)
         if pulse.ordinary or now - progress.marks[-1] < BEAT_SECONDS:
@@ -170,7 +142,7 @@ class Watchdog:
         elif signs := self._if_it_can(lambda: self._activity.since_last_call(pulse.waiting)):
             self._moved = now if signs.moved_bytes else self._moved
             self._worked = now if signs.working else self._worked
-        last = max(self._moved, progress.marks[-1])
+        last = max(self._moved, self._lookout.moved, progress.marks[-1])
         pulse.idle_seconds = max(0, now - last)
         pulse.quiet_seconds = max(0, now - max(last, self._worked))
         if pulse.idle_seconds < pulse.limit_seconds - 2 * BEAT_SECONDS or now - last < 1:
@@ -183,7 +155,7 @@ class Watchdog:
         try:
             return look()
         except Exception as error:
-            self._warn("see all of a stall", error)
+            self._warn("see everything", error)
             return None
 
     def _warn(self, failed_to: str, error: Exception) -> None:
