@@ -1,14 +1,19 @@
 """The watchdog's guards, each in a process of its own: it takes over faulthandler."""
 
+import gc
 import json
 import os
 import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
 import pytest
 
 from megatron.hotpath.formats import request
+from megatron.hotpath.job.recording.watch import threads
 from tests import jobs, venvs
 
 GOOD = {"number": 1, "kind": "stacks", "first_step": 1, "steps": 1}
@@ -55,3 +60,19 @@ def test_training_goes_on_and_ends(tmp_path, trouble, said):
     )
     assert done.stdout == "trained\n" and said in done.stderr
     assert done.stderr.count("[hotpath]") == bool(said)
+
+
+def test_looking_at_a_stack_keeps_nothing_in_it_alive():
+    def forward():
+        activation = threading.Event()
+        with ThreadPoolExecutor() as pool:
+            stack = pool.submit(threads.training_stack, threading.get_ident()).result()
+            pool.submit(threads.all_stacks).result()
+        assert any(frame.endswith(" in forward") for frame in stack)
+        return weakref.ref(activation)
+
+    gc.disable()
+    try:
+        assert forward()() is None
+    finally:
+        gc.enable()

@@ -26,6 +26,14 @@ def stack_of(frame: FrameType | None) -> list[str]:
     return found[::-1]
 
 
+def _other_frames() -> dict[int, FrameType]:
+    """With our own frame in it, this would be part of a cycle. That would keep the training
+    thread's frames, and the tensors in them, until the next garbage collection."""
+    current = sys._current_frames()
+    del current[threading.get_ident()]
+    return current
+
+
 def _started_by_python() -> dict[int | None, str]:
     threads = threading.enumerate()
     return {t.ident: t.name for t in threads if not isinstance(t, threading._DummyThread)}
@@ -33,7 +41,7 @@ def _started_by_python() -> dict[int | None, str]:
 
 def training_stack(thread: int) -> list[str]:
     """During backward on a GPU it goes on in autograd's thread, which Python did not start."""
-    current = sys._current_frames()
+    current = _other_frames()
     stack = stack_of(current.get(thread))
     if stack and stack[-1].endswith("backward"):
         known = _started_by_python()
@@ -45,7 +53,7 @@ def all_stacks() -> dict[str, list[str]]:
     names = _started_by_python()
     return {
         f"{name} ({ident:#x})": stack_of(frame)
-        for ident, frame in sys._current_frames().items()
+        for ident, frame in _other_frames().items()
         if not (name := names.get(ident, "native")).startswith(OURS)
     }
 
