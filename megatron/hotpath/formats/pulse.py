@@ -13,7 +13,6 @@ FORMAT = 1
 FOLDER = "watch"
 PULSE_NAME = re.compile(r"rank-(\d+)\.pulse")
 BEAT_SECONDS = 2.5
-FROZEN_SECONDS = 10.0  # without the GIL for this long, faulthandler writes the stacks
 START_UP, SHUTDOWN = "start-up", "shutdown"  # phases, beside those of a step
 
 

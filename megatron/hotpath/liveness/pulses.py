@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import time
 from dataclasses import dataclass, field
@@ -60,8 +61,10 @@ def find(path: Path) -> Path | None:
 
 def read(directory: Path) -> Job:
     files = _files(directory)
-    found = {rank: _read(file) for rank, file in files.items()}
-    heard = _still_writing(files, found)
+    found, read_at = {}, {}
+    for rank, file in files.items():
+        found[rank], read_at[rank] = _read(file), time.monotonic()
+    heard = _still_writing(files, found, read_at)
     pulses = {rank: each for rank, each in found.items() if each and each.rank == rank}
     if not pulses:
         raise UsageError(f"no file in {directory / pulse.FOLDER} can be read")
@@ -113,7 +116,9 @@ def _read(path: Path) -> Pulse | None:
     return None
 
 
-def _still_writing(files: dict[int, Path], found: dict[int, Pulse | None]) -> set[int]:
+def _still_writing(
+    files: dict[int, Path], found: dict[int, Pulse | None], read_at: dict[int, float]
+) -> set[int]:
     """Clocks differ between hosts. So a pulse that looks old is watched until it must change."""
     now = time.time()
     ages = {rank: abs(now - p.time) for rank, p in found.items() if p and not p.ending}
@@ -121,9 +126,11 @@ def _still_writing(files: dict[int, Path], found: dict[int, Pulse | None]) -> se
     failed = any(each and each.ending == "exception" for each in found.values())
     heard = {rank for rank, age in ages.items() if age < _FRESH_SECONDS and not failed}
     doubtful = {rank for rank, age in ages.items() if age < _BEYOND_ANY_SKEW_SECONDS} - heard
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while doubtful and (left := deadline - time.monotonic()) > 0:
-        time.sleep(min(left, 0.5))
+    deadline = max((read_at[rank] for rank in doubtful), default=0) + _PATIENCE_SECONDS
+    left = math.inf
+    while doubtful and left > 0:
+        time.sleep(max(0, min(deadline - time.monotonic(), 0.5)))
+        left = deadline - time.monotonic()  # so the last look begins after the deadline
         for rank in list(doubtful):
             if (again := _read(files[rank])) and again != found[rank]:
                 found[rank] = again

@@ -4,7 +4,7 @@ import time
 
 from megatron.hotpath.base.text import name_numbers
 from megatron.hotpath.formats import frames
-from megatron.hotpath.formats.pulse import BEAT_SECONDS, FROZEN_SECONDS, SHUTDOWN, START_UP, Pulse
+from megatron.hotpath.formats.pulse import BEAT_SECONDS, SHUTDOWN, START_UP, Pulse
 from megatron.hotpath.liveness import endings
 from megatron.hotpath.liveness.blame import Blame
 from megatron.hotpath.liveness.culprits import State, Verdict, blame_for_a_stall, described
@@ -12,6 +12,7 @@ from megatron.hotpath.liveness.pulses import Job
 
 # Outside ordinary steps nothing says how long is too long. Half of Megatron's own timeout.
 PATIENT_SECONDS = 300
+_FROZEN_SECONDS = 120
 _EXPORTING = ("/torch/profiler/", "/torch/autograd/profiler")
 
 
@@ -20,7 +21,7 @@ def of(job: Job) -> Verdict:
     alive = {rank: job.pulses[rank] for rank in job.heard}
     frozen = {rank: words for rank, words in job.last_words.items() if words.cause == "frozen"}
     # faulthandler writes again and again for as long as the GIL is held.
-    frozen_still = any(now - words.written < 2 * FROZEN_SECONDS for words in frozen.values())
+    frozen_still = any(now - words.written < _FROZEN_SECONDS for words in frozen.values())
     if any(each.ending == "exception" for each in pulses) or not (alive or frozen_still):
         return endings.of(job)
 

@@ -51,7 +51,7 @@ def test_a_request_is_plain_data(change):
 
 @pytest.mark.parametrize(
     ("trouble", "said"),
-    [("full", "No space left"), ("hung", ""), ("fork", "")],
+    [("full", "No space left"), ("hung", ""), ("pause", "")],
 )
 def test_training_goes_on_and_ends(tmp_path, trouble, said):
     script = Path(__file__).with_name("watched.py")

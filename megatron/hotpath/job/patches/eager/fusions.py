@@ -30,6 +30,7 @@ _FUSIONS = {
     "fused_bias_geglu": ["geglu", "geglu_back", "bias_geglu", "bias_geglu_back"],
     "fused_bias_swiglu": ["swiglu", "swiglu_back", "bias_swiglu", "bias_swiglu_back"],
 }
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _PATIENCE = 200  # misses in a row. Experts' shapes change in every call
 
 type Ran = tuple[Function, Sequence[Any], Sequence[Any]]  # a graph, its inputs and its outputs
@@ -53,6 +54,7 @@ def _is_ordinary(tensors: list[Tensor]) -> bool:
     """What Dynamo looks at and the two guards do not."""
     return (
         len(set(map(id, tensors))) == len(tensors)
+        and _PLAIN.issuperset(map(type, tensors))
         and not _len_torch_function_stack()
         and eval_frame._stance.stance == "default"
     )

@@ -31,14 +31,14 @@ class Files:
         """Readers take the first line, so the tail of a longer one may stay."""
         os.pwrite(self._pulse, encode(now), 0)
         os.fdatasync(self._pulse)  # or NFS would keep it from other hosts
+        if os.lseek(self.stacks, 0, os.SEEK_CUR):  # the GIL was held, and is free again
+            os.ftruncate(self.stacks, 0)
+            os.lseek(self.stacks, 0, os.SEEK_SET)
 
     def add(self, step: pulse.SlowStep) -> None:
         if self._slow is None:
             self._slow = _open(self._slow_path, os.O_APPEND)
         os.write(self._slow, encode(step))
-
-    def clear_stacks(self) -> None:
-        os.ftruncate(self.stacks, 0)
 
 
 type Task = Callable[[Files], None]

@@ -1,4 +1,4 @@
-"""Looks at the training thread four times a second.
+"""Looks at the training thread three times a second.
 
 It touches no file, so that a hung disk cannot make a healthy rank look frozen.
 """
@@ -7,14 +7,15 @@ import time
 from collections.abc import Callable
 
 from megatron.hotpath.formats import frames
-from megatron.hotpath.formats.pulse import BEAT_SECONDS, FROZEN_SECONDS
+from megatron.hotpath.formats.pulse import BEAT_SECONDS
 from megatron.hotpath.job.recording.watch import threads
-from megatron.hotpath.job.recording.watch.files import Files, Task
+from megatron.hotpath.job.recording.watch.files import Task
 from megatron.hotpath.job.recording.watch.frozen import LastWords
 from megatron.hotpath.job.recording.watch.progress import Progress
 from megatron.hotpath.job.recording.watch.sampler import SAMPLE_SECONDS, Sampler
 
-TICK_SECONDS = 0.25
+TICK_SECONDS = 1 / 3
+_HUNG_DISK_SECONDS = 4 * BEAT_SECONDS  # without a beat. Writing stacks there could keep the GIL
 _FEW_STACKS = 8  # a loop that polls, or spins, has no more
 _BUILDING_A_GRAPH = (" in capture_end", " in instantiate")
 
@@ -23,7 +24,7 @@ class Lookout:
     def __init__(
         self, progress: Progress, last_words: LastWords, later: Callable[[Task], None]
     ) -> None:
-        self.moved = self.written = self._woke = self._put_off = time.monotonic()
+        self.moved = self.written = time.monotonic()
         self._progress, self._last_words, self._later = progress, last_words, later
         self._sampler = Sampler(progress)
         self._seen: set[tuple[str, ...]] = set()  # since the last phase began or ended
@@ -36,18 +37,8 @@ class Lookout:
 
     def tick(self) -> float:
         """Returns the seconds until the next."""
-        before, now = self._woke, time.monotonic()
-        self._woke = now
-        # First of all: this waits for stacks that are being written, and keeps the GIL meanwhile.
-        if now - self._put_off > BEAT_SECONDS:
-            self._put_off = now
-            if now - before > FROZEN_SECONDS / 2:
-                self._last_words.put_off()
-                self._later(Files.clear_stacks)
-            elif now - self.written > FROZEN_SECONDS:  # that wait must not be for a hung disk
-                self._last_words.pause()
-            else:
-                self._last_words.put_off()
+        now = time.monotonic()
+        self._last_words.put_off(disarm=now - self.written > _HUNG_DISK_SECONDS)
 
         if now - self._progress.marks[-1] < BEAT_SECONDS:
             self._seen, self._building = set(), False
