@@ -9,7 +9,7 @@ from typing import Any
 
 from megatron.hotpath.base.wrapping import Function
 from megatron.hotpath.engine import Patch, Swap
-from megatron.hotpath.job.recording.watch import calls
+from megatron.hotpath.job.recording.watch import transfers
 
 
 def _noting(name: str) -> Swap:
@@ -17,7 +17,7 @@ def _noting(name: str) -> Swap:
         def transfer(self: Any, *args: Any, **kwargs: Any) -> Any:
             work = original(self, *args, **kwargs)
             if len(args) > 1 and work is not None and not args[0][0].is_cuda:
-                calls.note_transfer(self, name, args[1], work)
+                transfers.note(self, name, args[1], work)
             return work
 
         # pybind11 knows a call from a method's own override by its name.

@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -18,21 +18,21 @@ import torch.distributed as dist
 from megatron.hotpath.base import console, settings
 from megatron.hotpath.base.wrapping import Function
 from megatron.hotpath.engine import Swap
-from megatron.hotpath.formats import pulse
-from megatron.hotpath.formats.request import Request
-from megatron.hotpath.job.hosts.common import loop
+from megatron.hotpath.job.hosts.common import banner, loop
 from megatron.hotpath.job.hosts.host import Host
 from megatron.hotpath.job.patches import step_record
-from megatron.hotpath.job.recording.watch import calls
-from megatron.hotpath.job.recording.watch.captures import Captures
-from megatron.hotpath.job.recording.watch.watchdog import LEAST_LIMIT_SECONDS, Watchdog
 from megatron.hotpath.job.step import phases
+
+if TYPE_CHECKING:
+    from megatron.hotpath.formats.request import Request
+    from megatron.hotpath.job.recording.watch.captures import Captures
+    from megatron.hotpath.job.recording.watch.watchdog import Watchdog
 
 # What launchers give every rank alike, and change from one attempt to the next.
 _ATTEMPT = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT", "TORCHELASTIC_RUN_ID", "MASTER_PORT")
 
-_watchdog: Watchdog | None = None
-_captures: Captures | None = None
+_watchdog: "Watchdog | None" = None
+_captures: "Captures | None" = None
 _ending: Any = "exit"  # how it will have ended, if no exception comes
 
 
@@ -51,6 +51,13 @@ def _start(tensorboard_dir: str | None) -> None:
     directory = settings.current.record_dir(tensorboard_dir)
     if _watchdog or directory is None or (place := _place()) is None:
         return
+    try:  # only now, since a job can train without msgspec and psutil
+        from megatron.hotpath.formats import pulse
+        from megatron.hotpath.job.recording.watch import calls
+        from megatron.hotpath.job.recording.watch.captures import Captures
+        from megatron.hotpath.job.recording.watch.watchdog import LEAST_LIMIT_SECONDS, Watchdog
+    except (ImportError, OSError) as error:
+        return banner.fault("watchdog", str(error))
     calls.turn_the_recorder_on()
     given = settings.current.hang_seconds
     fixed = pulse.Pulse(
@@ -86,7 +93,7 @@ def stop() -> None:
     watchdog.close()
 
 
-def _conflict(asked: Request) -> str:
+def _conflict(asked: "Request") -> str:
     if loop.running is None:
         return "it is not in a training loop that hotpath knows"
     profile, audited = loop.running.profile(), settings.current.audit_steps or range(0)
@@ -105,9 +112,9 @@ def _conflict(asked: Request) -> str:
 @contextlib.contextmanager
 def _training(host: Host) -> Iterator[None]:
     global _ending
-    _start(host.setting("logger", "tensorboard_dir"))
+    _start(tensorboard_dir := host.setting("logger", "tensorboard_dir"))
     if _watchdog is None or _captures is None:
-        if settings.current.hang_seconds:
+        if settings.current.hang_seconds and not settings.current.record_dir(tensorboard_dir):
             console.say("warning: --hotpath-hang-seconds needs --hotpath-dir or --tensorboard-dir")
         yield
         return
@@ -128,7 +135,7 @@ def _training(host: Host) -> Iterator[None]:
         _ending = "exception"
         raise
     finally:
-        watchdog.progress.move_to(pulse.SHUTDOWN)
+        watchdog.progress.leave_the_loop()
 
 
 def _signals(original: Function, module: ModuleType) -> Function:

@@ -2,9 +2,6 @@
 
 import os
 import pickle
-import time
-from collections import deque
-from typing import Any
 
 import msgspec
 import torch.distributed as dist
@@ -12,25 +9,15 @@ from torch._C import _distributed_c10d as c10d
 
 from megatron.hotpath.formats import collectives
 from megatron.hotpath.formats.collectives import Calls, Dump, Entry
+from megatron.hotpath.job.recording.watch import transfers
 
-_KEPT = 2000  # as many as the flight recorder
 _SIZE = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
-
-# gloo's sends and receives: the time, group and name, and for the last few their Work.
-_transfers: deque[tuple[int, tuple[str, str], str]] = deque(maxlen=_KEPT)
-_works: deque[Any] = deque(maxlen=8)
 
 
 def turn_the_recorder_on() -> None:
     """Recent versions of torch do so themselves. This must come before the first group."""
     if not any(name in os.environ for name in _SIZE):
-        os.environ[_SIZE[0]] = str(_KEPT)
-
-
-def note_transfer(group: Any, name: str, peer: int, work: Any) -> None:
-    label = f"gloo:{name} {group.rank()}{'->' if name == 'send' else '<-'}{peer}"
-    _transfers.append((time.time_ns(), (group.group_name, group.group_desc), label))
-    _works.append(work)
+        os.environ[_SIZE[0]] = str(transfers.KEPT)
 
 
 def _recorded(only_active: bool) -> list[Entry]:
@@ -51,11 +38,11 @@ def now() -> Calls | None:
         entry.frames = active.get((entry.time_created_ns, entry.profiling_name), [])
 
     oldest = min(entry.time_created_ns for entry in entries)
-    transfers, works = list(_transfers), list(_works)
-    done = [True] * (len(transfers) - len(works)) + [work.is_completed() for work in works]
+    begun, works = list(transfers.begun), list(transfers.works)
+    done = [True] * (len(begun) - len(works)) + [work.is_completed() for work in works]
     entries += [
         Entry(group, name, is_p2p=True, retired=retired, time_created_ns=when)
-        for (when, group, name), retired in zip(transfers, done, strict=False)
+        for (when, group, name), retired in zip(begun, done, strict=False)
         if when > oldest
     ]
     entries.sort(key=lambda entry: entry.time_created_ns)

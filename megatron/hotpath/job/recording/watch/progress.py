@@ -55,8 +55,8 @@ class Progress(phases.Listener):
         if phase is _ITERATION or len(marks) > _MOST_MARKS:
             self.in_step, self.marks = False, marks[-1:]
 
-    def move_to(self, outside: str) -> None:
-        self.outside, self.marks = outside, [monotonic()]
+    def leave_the_loop(self) -> None:
+        self.outside, self.marks = pulse.SHUTDOWN, [monotonic()]
 
     @property
     def phase(self) -> str:
