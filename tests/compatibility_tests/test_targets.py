@@ -13,6 +13,7 @@ from tests import bridge, jobs, venvs
 
 # The first Core that has each. Every other name must be in all of them.
 SINCE = {"_get_samples_seen_in_iteration": (0, 20), "get_run_config": (0, 20)}
+FROM_0_18 = {"_ParamAndGradBucketGroup._post_param_sync", "get_batch_on_this_tp_rank"}  # in Core
 
 
 def not_yet_in(version):
@@ -35,7 +36,8 @@ def test_swap_targets(version):
         sys.executable, Path(__file__).with_name("list_targets.py"), *packages, env=env
     )
     lacking = set(json.loads(done.stdout.splitlines()[-1]))
-    assert lacking == (not_yet_in(version) if has_loop else set())
+    in_core = FROM_0_18 if release(version) < (0, 18) else set()
+    assert lacking == in_core | (not_yet_in(version) if has_loop else set())
 
 
 def functions_in(roots, parts):

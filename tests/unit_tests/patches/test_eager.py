@@ -32,10 +32,12 @@ def rotated(rotate, batch, dtype, width=16, **options):
         {},
         {"rotary_interleaved": True, "mscale": 1.3},
         {"width": 8},
+        {"multi_latent_attention": False},  # as Core 0.18 calls it
         {"mla_rotary_interleaved": True},
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore:multi_latent_attention")
 def test_rope_gives_stocks_bits(megatron_with, options):
     with megatron_with():
         from megatron.core.models.common.embeddings import rope_utils

@@ -39,7 +39,6 @@ def _replace(original: Function, module: ModuleType) -> Function:
             is_compiling()
             or args
             or any(value for name, value in options.items() if name not in _OURS)
-            or options.get("multi_latent_attention") is not None
             or not torch.is_grad_enabled()  # what inference mode makes cannot be saved for backward
             or freqs.requires_grad
             or (freqs.dim(), freqs.shape[-1]) != (t.dim(), t.shape[-1])
