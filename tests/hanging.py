@@ -11,7 +11,7 @@ from tests.comparing import PP
 
 SCRIPT = jobs.ROOT / "tests/functional_tests/planted_hangs.py"
 FLAGS = [*jobs.SMALL, "--train-iters", 12, "--hotpath-dir", "run"]
-SOON = ["--hotpath-hang-seconds", 5]
+SOON = ["--hotpath-hang-seconds", 7]
 
 # The flags that each hang needs; its phase; and the function that must be named.
 HANGS = {

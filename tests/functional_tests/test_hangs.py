@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import time
 
@@ -30,17 +31,23 @@ pytestmark = pytest.mark.slow
 def test_the_rank_and_the_line_are_named(tmp_path, plant, ranks, guilty):
     flags, phase, function = HANGS[plant]
 
-    def once_it_is_in_the_log(processes):
-        logs = sorted(tmp_path.glob("output-*"))
-        return wait_until(lambda: any("The job is hung" in log.read_text() for log in logs), 60)
+    def names_the_line():
+        stacks = (culprit["stack"][-12:] for culprit in look(tmp_path)["culprits"])
+        return any(frame.endswith(f" in {function}") for stack in stacks for frame in stack)
 
-    found, _, job = hang(
-        tmp_path, plant, guilty, *flags, *SOON, ranks=ranks, then=once_it_is_in_the_log
-    )
-    (culprit,) = found["culprits"]
-    assert (found["state"], culprit["rank"], culprit["phase"]) == ("hung", guilty, phase)
-    assert any(frame.endswith(f" in {function}") for frame in culprit["stack"][-12:])
-    assert job.output.count("The job is hung") == 1 and f": rank {guilty}, on " in job.output
+    def verdicts_in_the_log():
+        logs = "".join(log.read_text() for log in tmp_path.glob("output-*"))
+        return re.findall(r"The job is hung.*?: rank (\d+), on ", logs)
+
+    def look_again(processes):
+        wait_until(names_the_line)  # a held GIL's comes some seconds after its rank
+        (culprit,) = look(tmp_path)["culprits"]
+        assert (culprit["rank"], culprit["phase"]) == (guilty, phase)
+        assert wait_until(verdicts_in_the_log) == [str(guilty)]
+        return True
+
+    found, *_ = hang(tmp_path, plant, guilty, *flags, *SOON, ranks=ranks, then=look_again)
+    assert (found["state"], [each["rank"] for each in found["culprits"]]) == ("hung", [guilty])
 
 
 def test_a_sleeping_rank_is_named_by_every_command_and_the_job_recovers(tmp_path, capsys):
@@ -127,8 +134,9 @@ def test_what_only_takes_long_raises_no_alarm(tmp_path):
             )
             time.sleep(0.5)
 
-    flags = ["--save", "saved", "--save-interval", 12, "--eval-interval", 12, "--eval-iters", 6]
-    job = start(tmp_path, "dawdle", 1, *SOON, *flags, env={"SECONDS": 11}, meanwhile=watch)
+    flags = ["--save", "saved", "--save-interval", 12, "--eval-interval", 12, "--eval-iters", 12]
+    flags += ["--hotpath-hang-seconds", 8]
+    job = start(tmp_path, "dawdle", 1, *flags, env={"SECONDS": 15}, meanwhile=watch)
     assert states - {"finished"} == {"starting", "running"} and "hung" not in job.output
     assert look(tmp_path)["state"] == "finished"
 

@@ -25,10 +25,10 @@ class Activity:
     def __init__(self) -> None:
         self._bytes: dict[str, int] = {}
         self._cpu: dict[int, float] = {}
-        self._since = 0.0
+        self._since: float | None = None
 
     def forget(self) -> None:
-        self._bytes, self._cpu = {}, {}
+        self._bytes, self._cpu, self._since = {}, {}, None
 
     def since_last_call(self, waiting: bool) -> Signs:
         """A rank that is `waiting` for a GPU spins, which is no work."""
@@ -48,6 +48,7 @@ class Activity:
             with contextlib.suppress(psutil.Error):
                 cpu[process.pid] = sum(process.cpu_times()[:2])
         used = max((total - self._cpu.get(pid, total) for pid, total in cpu.items()), default=0)
-        busy = used > _BUSY * (now - self._since)
+        # The first call has nothing to compare with, and must not pass for idleness.
+        busy = self._since is None or used > _BUSY * (now - self._since)
         self._bytes, self._cpu, self._since = counts, cpu, now
         return Signs(moved, busy or on_disk)
