@@ -107,19 +107,22 @@ def test_two_nodes_train_together(two_nodes, folder):
 def test_every_command_works(two_nodes, folder, wheel, image):
     record, data = two_nodes.folder / "tensorboard", folder / "data"
     # `patches` ran in install.sh, and `storage` measures in test_slurm.py.
+    # `capture` needs a running job, which test_hangs.py has.
     commands = {
         "report": (wheel, record),
+        "status": (image, record),
         "compare": (image, record, record),
         "trace": (wheel, two_nodes.folder / "torch_profile"),
         "storage": (wheel, "--data-path", data, "--generate", "1MB"),
         "vendor": (wheel, folder / "tree"),
         "doctor": (image, "--data-path", data),
     }
-    assert {*commands, "patches"} == VERBS.keys()
+    assert {*commands, "patches", "capture"} == VERBS.keys()
     said = {verb: hotpath(venv, verb, *rest) for verb, (venv, *rest) in commands.items()}
     assert all(document["format"] == 1 for document in said.values())
     assert (said["report"]["ranks"], said["report"]["steps"]) == (2, 16)
     assert [rank["rank"] for rank in said["trace"]["ranks"]] == [0, 1]
+    assert said["status"]["state"] == "finished"
     assert said["vendor"]["versions"]["megatron-core"] == jobs.INSTALLED
 
     doctor = said["doctor"]
