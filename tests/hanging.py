@@ -24,6 +24,8 @@ HANGS = {
     "loader": (["--num-workers", 1], "data", "planted_sleep"),
     "writer": (["--save", "saved", "--save-interval", 4], "checkpoint", "planted_sleep"),
     "start_up": ([], "start-up", "planted_sleep"),
+    "evaluation": (["--eval-interval", 4, "--eval-iters", 2], "evaluation", "planted_sleep"),
+    "shutdown": (["--save", "saved", "--save-interval", 99], "shutdown", "planted_sleep"),
 }
 
 

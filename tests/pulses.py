@@ -1,5 +1,6 @@
 """Simulated pulses: a job of any size in which all ranks but some wait in one all-reduce."""
 
+import os
 import time
 
 from megatron.hotpath.formats import pulse
@@ -45,5 +46,7 @@ def one(rank, ranks=4, *, waits=True, idle=20, **more):
 def write(folder, pulses):
     (folder / pulse.FOLDER).mkdir(parents=True, exist_ok=True)
     for each in pulses:
-        pulse.file_of(folder / pulse.FOLDER, each.rank, "pulse").write_bytes(encode(each))
+        path = pulse.file_of(folder / pulse.FOLDER, each.rank, "pulse")
+        path.write_bytes(encode(each))
+        os.utime(path, (each.time, each.time))
     return folder

@@ -129,6 +129,19 @@ def start_up():
     before(training, "build_train_valid_test_data_iterators", lambda: GUILTY and planted_sleep())
 
 
+def evaluation():
+    def forward_step(loader, model):
+        if GUILTY and not model.training:
+            planted_sleep()
+        return step.forward_step(loader, model)
+
+    pretraining.forward_step = forward_step
+
+
+def shutdown():
+    before(training, "print_datetime", lambda: GUILTY and step_number() >= 12 and planted_sleep())
+
+
 def stream():
     def clog():
         if due():

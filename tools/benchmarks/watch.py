@@ -64,8 +64,8 @@ def idle(folder: Path, seconds: float) -> None:
     phases.add(Captures(watchdog, lambda request: ""))
     watchdog.start()
     marking = empty_step_seconds() - unwatched
-    for _ in range(12):
-        phases.run(Phase.ITERATION, step, STEP_SECONDS)
+    for number in range(1, 16):  # by degrees, or it would take the first for a stall
+        phases.run(Phase.ITERATION, step, STEP_SECONDS * min(number / 4, 1))
 
     opened: list[Any] = []
     sys.addaudithook(lambda event, args: opened.append(args) if event == "open" else None)

@@ -62,8 +62,10 @@ def find(path: Path) -> Path | None:
 def read(directory: Path) -> Job:
     files = _files(directory)
     found, read_at = {}, {}
-    for rank, file in files.items():
-        found[rank], read_at[rank] = _read(file), time.monotonic()
+    # Oldest first, so that the others are read while a silent one is being watched.
+    for rank in sorted(files, key=lambda rank: _changed(files[rank])):
+        found[rank], read_at[rank] = _read(files[rank]), time.monotonic()
+    found = dict(sorted(found.items()))
     heard = _still_writing(files, found, read_at)
     pulses = {rank: each for rank, each in found.items() if each and each.rank == rank}
     if not pulses:
@@ -98,6 +100,12 @@ def read(directory: Path) -> Job:
 def _files(directory: Path) -> dict[int, Path]:
     names = ((pulse.PULSE_NAME.fullmatch(p.name), p) for p in (directory / pulse.FOLDER).glob("*"))
     return {int(match[1]): path for match, path in names if match}
+
+
+def _changed(path: Path) -> float:
+    with contextlib.suppress(OSError):
+        return path.stat().st_mtime
+    return 0
 
 
 def _read(path: Path) -> Pulse | None:

@@ -1,4 +1,4 @@
-"""Looks at the training thread three times a second.
+"""Looks at the training thread once a second, and three times as often once it has stalled.
 
 It touches no file, so that a hung disk cannot make a healthy rank look frozen.
 """
@@ -14,7 +14,8 @@ from megatron.hotpath.job.recording.watch.frozen import LastWords
 from megatron.hotpath.job.recording.watch.progress import Progress
 from megatron.hotpath.job.recording.watch.sampler import SAMPLE_SECONDS, Sampler
 
-TICK_SECONDS = 1 / 3
+TICK_SECONDS = 1.0  # waking up is most of the watchdog's cost
+_ALERT_TICK_SECONDS = 1 / 3
 _HUNG_DISK_SECONDS = 4 * BEAT_SECONDS  # without a beat. Writing stacks there could keep the GIL
 _FEW_STACKS = 8  # a loop that polls, or spins, has no more
 _BUILDING_A_GRAPH = (" in capture_end", " in instantiate")
@@ -40,7 +41,8 @@ class Lookout:
         now = time.monotonic()
         self._last_words.put_off(disarm=now - self.written > _HUNG_DISK_SECONDS)
 
-        if now - self._progress.marks[-1] < BEAT_SECONDS:
+        moving = now - self._progress.marks[-1] < BEAT_SECONDS
+        if moving:
             self._seen, self._building = set(), False
         elif stack := tuple(map(frames.function_of, threads.training_stack(self._progress.thread))):
             # Compiling, or building a dataset, goes through ever new functions. A hang does not.
@@ -51,4 +53,6 @@ class Lookout:
 
         if slow := self._sampler.finished_step():
             self._later(lambda files: files.add(slow))
-        return SAMPLE_SECONDS if self._sampler.sample(now) else TICK_SECONDS
+        if self._sampler.sample(now):
+            return SAMPLE_SECONDS
+        return TICK_SECONDS if moving and not self._progress.stalled_lately else _ALERT_TICK_SECONDS

@@ -15,6 +15,7 @@ from megatron.hotpath.job.step import phases
 _ITERATION, _TRAIN_STEP = Phase.ITERATION, Phase.TRAIN_STEP
 _OCCASIONAL = (Phase.CHECKPOINT, Phase.EVALUATION)
 _MOST_MARKS = 100_000  # a loop of the user's own has no iteration to end the list
+_STALL_SECONDS, _LATELY_STEPS = 0.3, 1000
 _COMMUNICATION = ("gloo", "nccl", "connection", "distbackenderror", "distnetworkerror", "tcpstore")
 _AGREED_STOP = "Stopping before the update"  # what deferred_checks.py raises on the other ranks
 
@@ -31,6 +32,7 @@ class Progress(phases.Listener):
         self.usual: deque[list[float]] = deque(maxlen=9)  # the marks of recent ordinary steps
         self.failure: pulse.Failure | None = None
         self._ordinary = False
+        self._alert_until = 0  # a number of steps done
         self._being_handled = sys.exception()
 
     def enter(self, phase: Phase) -> None:
@@ -51,6 +53,9 @@ class Progress(phases.Listener):
         elif phase is _ITERATION:
             self.steps_done += 1
             if self._ordinary:
+                last = self.usual[-1] if self.usual else marks
+                if marks[-1] - marks[0] > last[-1] - last[0] + _STALL_SECONDS:
+                    self._alert_until = self.steps_done + _LATELY_STEPS
                 self.usual.append(marks)
         if phase is _ITERATION or len(marks) > _MOST_MARKS:
             self.in_step, self.marks = False, marks[-1:]
@@ -72,6 +77,10 @@ class Progress(phases.Listener):
     def ordinary(self) -> bool:
         occasional = any(phase in _OCCASIONAL for phase in phases.stack[:])
         return self.in_step and bool(self.usual) and not occasional
+
+    @property
+    def stalled_lately(self) -> bool:
+        return self.steps_done < self._alert_until
 
     @property
     def step_seconds(self) -> float | None:
