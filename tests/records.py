@@ -1,14 +1,47 @@
-"""Simulated step records: ranks in lockstep, each waiting in gradient sync for the slowest."""
+"""Simulated step records. Ranks wait for each other in a pipeline, and then in gradient sync."""
 
 import collections
+import functools
 import random
 
 import msgspec
 
 from megatron.hotpath.formats.phases import PHASES
-from megatron.hotpath.formats.record import Counts, Spent, Start, Step, file_name
+from megatron.hotpath.formats.record import (
+    COUNTS,
+    COUNTS_OF_FORMAT_1,
+    Counts,
+    Passes,
+    Start,
+    Step,
+    file_name,
+)
 
 HEALTHY_MS = {"data": 1, "forward": 300, "backward": 600, "optimizer": 30, "logging": 1}
+TRANSFER_MS = 5
+
+
+def one_f_one_b(passes):
+    """How long each stage takes, from [stage][direction][microbatch]. Not the product's replay."""
+    stages, count = len(passes), len(passes[0][0])
+
+    def turns(stage):
+        ahead = min(stages - 1 - stage, count)
+        steady = [turn for m in range(count - ahead) for turn in ((0, m + ahead), (1, m))]
+        return (
+            [(0, m) for m in range(ahead)]
+            + steady
+            + [(1, m) for m in range(count)[count - ahead :]]
+        )
+
+    @functools.cache
+    def end(stage, back, m):
+        at, source = turns(stage).index((back, m)), stage + (1 if back else -1)
+        free = end(stage, *turns(stage)[at - 1]) if at else 0
+        ready = end(source, back, m) if 0 <= source < stages else 0
+        return max(free, ready) + passes[stage][back][m]
+
+    return [end(stage, 1, count - 1) for stage in range(stages)]
 
 
 def write(
@@ -19,43 +52,68 @@ def write(
     steps=range(1, 43),
     stages=1,
     tensor=1,
+    microbatches=8,
     gpu=True,
     noise=0.003,
     seed=0,
     time=0.0,
-    hostname="node",
+    version=2,
+    start=None,
 ):
-    """Append one attempt. `fault` returns extra milliseconds by phase, and counts by name."""
+    """Append one attempt. `fault` returns extra milliseconds by phase, and counts by name.
+
+    It may also give `host_forward`, which the GPU does not see, and `first_microbatch`, by which
+    that one's forward pass is longer at the cost of the others. `start` overrides fields.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    dice = random.Random(seed)
+    dice, lanes = random.Random(seed), ranks // stages
+    names = COUNTS if version == 2 else COUNTS_OF_FORMAT_1
+    shared = {"format": version, "time": time, "first_step": steps.start, "world_size": ranks}
+    shared |= {"stages": stages, "hostname": "node", "counts": names}
+    if version == 2:
+        shared |= {"settings": {"train_iters": steps[-1] if steps else 0}, "layers": 8}
     entries = [
         [
             Start(
-                time=time,
-                first_step=steps.start,
                 rank=rank,
-                world_size=ranks,
-                stage=rank * stages // ranks,
-                stages=stages,
+                stage=rank // lanes,
                 tensor_rank=rank % tensor,
                 tensor_group=rank - rank % tensor,
-                hostname=hostname,
+                **shared | (start or {}),
             )
         ]
         for rank in range(ranks)
     ]
     for step in steps:
         figures = [collections.Counter(fault(rank, step)) for rank in range(ranks)]
+        passes = []
         for own in figures:
             own.update({name: ms * dice.gauss(1, noise) for name, ms in HEALTHY_MS.items()})
-        spent = [{p: int(1000 * own.pop(p, 0)) for p in PHASES} for own in figures]
-        slowest = max(sum(us.values()) for us in spent)
-        for rank, us in enumerate(spent):
-            waits = Spent(grad_sync=slowest - sum(us.values()) + us["grad_sync"] + 5000)
-            phases = Spent(**us | {"grad_sync": waits.grad_sync})
-            counts = Counts(**{"microbatches": 8, **figures[rank]})
-            device = (phases, waits) if gpu else ()
-            entries[rank].append(Step(step, time + step, phases, waits, counts, *device))
+            count, first = own.setdefault("microbatches", microbatches), own["first_microbatch"]
+            forward = [(own["forward"] - first) / count + first * (m == 0) for m in range(count)]
+            passes.append([forward, [own["backward"] / count] * count])
+        for lane in range(lanes):
+            for own, end in zip(
+                figures[lane::lanes], one_f_one_b(passes[lane::lanes]), strict=True
+            ):
+                own["pipeline"] = max(0, end - own["forward"] - own["backward"])
+        spent = [{p: int(1000 * own[p]) for p in PHASES} for own in figures]
+        slowest = max(sum(us.values()) for us in spent) + 1000 * TRANSFER_MS
+        time += slowest / 1e6
+        for rank, (us, own) in enumerate(zip(spent, figures, strict=True)):
+            us["grad_sync"] += slowest - sum(us.values())
+            waits = tuple(us[p] * (p in ("pipeline", "grad_sync")) for p in PHASES)
+            host = us | {"forward": us["forward"] + 1000 * own["host_forward"]}
+            counts = Counts(**{name: own[name] for name in names})[: len(names)]
+            entry = Step(step, time, tuple(host.values()), waits, counts)
+            if gpu:
+                entry.device_us, entry.device_wait_us = tuple(us.values()), waits
+            if version == 2:
+                entry.forward, entry.backward = (
+                    Passes([int(1000 * ms) for ms in each]) for each in passes[rank]
+                )
+                entry.watched = "audit" * own["watched"]
+            entries[rank].append(entry)
     for rank, lines in enumerate(entries):
         with open(folder / file_name(rank), "ab") as file:
             file.write(msgspec.json.Encoder().encode_lines(lines))
@@ -68,4 +126,10 @@ def on(ranks, steps=range(10**9), **extra):
 
 
 def both(*faults):
-    return lambda *cell: sum((collections.Counter(f(*cell)) for f in faults), collections.Counter())
+    def together(*cell):
+        total = collections.Counter()
+        for fault in faults:
+            total.update(fault(*cell))
+        return total
+
+    return together

@@ -71,7 +71,9 @@ def record_as_on_a_gpu():
     import torch
 
     from megatron.hotpath.job.recording import clock
+    from megatron.hotpath.job.recording.steps import recorder
 
+    recorder.SAMPLE_EVERY = 5  # so that a short job has some samples
     clock.device_clock = lambda: clock.DeviceClock(torch.cuda)
 
 

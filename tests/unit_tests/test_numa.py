@@ -41,13 +41,13 @@ def test_doctor(gpu_nodes, cpu_nodes, expected):
 
 def test_the_report_names_the_ranks_that_are_not_bound(tmp_path):
     run = load_run(records.write(tmp_path))
-    assert diagnose(run)[1] == []
+    assert diagnose(run).warnings == []
     places = [(0, (0,)), (0, (0, 1)), (1, (0,)), (None, (0, 1))]
     starts = [
         msgspec.structs.replace(start, gpu_node=gpu, cpu_nodes=cpus)
         for start, (gpu, cpus) in zip(run.starts, places, strict=True)
     ]
-    (warning,) = diagnose(dataclasses.replace(run, starts=starts))[1]
+    (warning,) = diagnose(dataclasses.replace(run, starts=starts)).warnings
     assert "ranks 1-2." in warning and "--numa-binding" in warning
 
 

@@ -6,9 +6,10 @@ from typing import Literal
 
 import numpy as np
 
-from megatron.hotpath.analysis.records.measures import Series, mean
-from megatron.hotpath.analysis.steps import Grid, StepTimes
+from megatron.hotpath.analysis.step_times import StepTimes
+from megatron.hotpath.analysis.steps import Grid, Series, mean
 from megatron.hotpath.formats.phases import OCCASIONAL
+from megatron.hotpath.formats.record import Setting
 
 Verdict = Literal["slower", "faster", "within noise", "noise unknown"]
 
@@ -36,9 +37,18 @@ class Change:
 
 
 @dataclass(frozen=True)
+class Difference:
+    kind: str
+    name: str
+    a: Setting  # None if it is not set
+    b: Setting
+
+
+@dataclass(frozen=True)
 class Comparison:
     step: Change  # without checkpoints and evaluation, whose share depends on a run's length
     phases: dict[str, Change]
+    differences: list[Difference] | None  # None unless both sides tell how they were set up
 
 
 def compare(a: StepTimes, b: StepTimes) -> Comparison:
@@ -48,7 +58,22 @@ def compare(a: StepTimes, b: StepTimes) -> Comparison:
     }
     before, after = (t.total_ms - sum(_phase(t, name) for name in OCCASIONAL) for t in (a, b))
     step = _change(before, after, a, b, trim=True)
-    return Comparison(replace(step, rank=None), phases)  # all ranks share the step's time
+    # All ranks share the step's time.
+    return Comparison(replace(step, rank=None), phases, _differences(a, b))
+
+
+def _differences(a: StepTimes, b: StepTimes) -> list[Difference] | None:
+    if not (kinds := sorted(a.setup.keys() & b.setup.keys(), reverse=True)):
+        return None
+    pairs = (
+        Difference(kind, name, a.setup[kind].get(name), b.setup[kind].get(name))
+        for kind in kinds
+        for name in sorted(a.setup[kind].keys() | b.setup[kind].keys())
+    )
+    # Another release has settings of its own by the dozen, which matter least.
+    return sorted(
+        (d for d in pairs if d.a != d.b), key=lambda d: d.kind == "setting" and None in (d.a, d.b)
+    )
 
 
 def _phase(times: StepTimes, name: str) -> Grid:

@@ -15,7 +15,13 @@ Cause = Literal[
     "allocator",
     "checkpoint",
     "slowdown",
+    "uneven_work",
+    "pipeline_bubble",
+    "periodic_stall",
+    "cpu_contention",
+    "launch_bound",
     "hang",
+    "unexplained",
 ]
 CAUSES: tuple[Cause, ...] = get_args(Cause)
 

@@ -19,6 +19,10 @@ _work: Callable[[Any], Any]
 _stopping: Any = None
 
 
+class WorkerDied(HotpathError):
+    pass
+
+
 def worker_count(most: int) -> int:
     return min(most, len(os.sched_getaffinity(0)))
 
@@ -52,7 +56,7 @@ def map_in_order[T, R](
         while pending:
             yield oldest()
     except BrokenProcessPool:
-        raise HotpathError("a worker process died, perhaps for lack of memory") from None
+        raise WorkerDied("a worker process died, perhaps for lack of memory") from None
     finally:
         stopping.value = 1
         pool.shutdown(cancel_futures=True)

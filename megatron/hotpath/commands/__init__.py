@@ -19,7 +19,7 @@ VERBS = {
     "patches": "list the patches and what each does to the installed Megatron",
     "report": "say why a recorded run's steps are slow",
     "status": "say whether a job is running, and which rank has hung or crashed it",
-    "capture": "ask a running job for its stacks, an audit or a profile",
+    "capture": "ask a running job for its stacks, an audit, a profile or its time by layer",
     "compare": "show what changed between two runs or traces",
     "trace": "answer questions about PyTorch profiler traces",
     "storage": "measure whether storage can feed the GPUs, past the page cache",

@@ -1,4 +1,4 @@
-"""hotpath capture DIR KIND: stacks, an audit or a profile from a job, without restarting it."""
+"""hotpath capture DIR KIND: look inside a running job, without restarting it."""
 
 import argparse
 import sys
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "directory", metavar="DIR", type=Path, help="a run's --hotpath-dir or --tensorboard-dir"
     )
     parser.add_argument("kind", choices=get_args(request.Kind))
-    parser.add_argument("--steps", type=int, default=2, metavar="N", help="to audit or profile (2)")
+    parser.add_argument("--steps", type=int, default=2, metavar="N", help="to watch (2)")
     parser.add_argument("--ranks", nargs="+", type=_ranks, default=[], help="such as 0,8-15 (all)")
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="(from the step time)")
 

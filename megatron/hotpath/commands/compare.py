@@ -6,8 +6,10 @@ import sys
 from pathlib import Path
 
 from megatron.hotpath.analysis.comparison import compare
-from megatron.hotpath.analysis.sources.records.reader import load_run, record_files
+from megatron.hotpath.analysis.records.for_comparing import step_times
+from megatron.hotpath.analysis.sources.records.reader import load_run, record_files, within_memory
 from megatron.hotpath.base.errors import EXIT_CHECK_FAILED, UsageError
+from megatron.hotpath.commands import arguments
 from megatron.hotpath.reports import show
 from megatron.hotpath.reports.views.compare import Side, describe, sentence
 
@@ -17,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "a", metavar="A", type=Path, help="the baseline: a run's folder, a trace, or traces' folder"
     )
     parser.add_argument("b", metavar="B", type=Path, help="the one to judge against it")
+    arguments.add_steps(parser, "of a recorded run, look at these steps only")
     parser.add_argument(
         "--fail-over",
         metavar="PERCENT",
@@ -26,8 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    a, b = _load(args.a), _load(args.b)
-    result, limit = compare(a.times, b.times), args.fail_over
+    with within_memory():
+        a, b = _load(args.a, args.steps), _load(args.b, args.steps)
+        result, limit = compare(a.times, b.times), args.fail_over
     failed = result.step.fails(limit)
     show(describe(a, b, result, limit), as_json=args.json)
     if failed:
@@ -36,11 +40,11 @@ def main(args: argparse.Namespace) -> int:
     return EXIT_CHECK_FAILED if failed else 0
 
 
-def _load(path: Path) -> Side:
+def _load(path: Path, window: range | None) -> Side:
     if not path.exists():
         raise UsageError(f"{path} does not exist")
     if record_files(path):
-        return Side(path, "record", load_run(path).step_times())
+        return Side(path, "record", step_times(load_run(path, window)))
     from megatron.hotpath.analysis.sources.traces.job import load_steps
 
     try:

@@ -2,47 +2,65 @@
 
 import argparse
 import contextlib
+import dataclasses
+import math
 from pathlib import Path
 
-from megatron.hotpath.analysis.sources.records.reader import load_run
+from megatron.hotpath.analysis.sources.records.reader import load_run, within_memory
 from megatron.hotpath.base.errors import UsageError
-from megatron.hotpath.base.text import parse_steps
+from megatron.hotpath.commands import arguments
 from megatron.hotpath.liveness import pulses, verdict
 from megatron.hotpath.liveness.culprits import Verdict
 from megatron.hotpath.reports import Document, show
-from megatron.hotpath.reports.views.report import describe, led_by
+from megatron.hotpath.reports.views.report import Options, describe, led_by, of_no_step
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "directory", metavar="DIR", type=Path, help="a run's --hotpath-dir or --tensorboard-dir"
     )
-    parser.add_argument("--steps", metavar="A-B", type=_window, help="look at these steps only")
+    arguments.add_steps(parser, "look at these steps only")
+    parser.add_argument("--attempt", metavar="N", type=int, help="and at this attempt, from 1")
+    parser.add_argument(
+        "--peak-tflops", metavar="N", type=float, help="one GPU's peak without sparsity, for MFU"
+    )
     parser.add_argument("--html", metavar="FILE", type=Path, help="also write one HTML page")
+    arguments.add_fail_on(parser)
 
 
 def main(args: argparse.Namespace) -> int:
-    trouble = _hang_or_crash(args.directory)
+    failing = arguments.failing_causes(args)
+    if args.peak_tflops is not None and not 0 < args.peak_tflops < math.inf:
+        raise UsageError("--peak-tflops must be above 0")
+    with within_memory():
+        document = _document(args)
+        if "host_sync" in failing:
+            unseen = "--fail-on host_sync checks nothing here: it takes `hotpath trace` to see one."
+            document = dataclasses.replace(document, warnings=[*document.warnings, unseen])
+        show(document, as_json=args.json, html=args.html)
+    return arguments.exit_code(args, document.findings or ())
+
+
+def _document(args: argparse.Namespace) -> Document:
+    now, watched = _verdict(args.directory)
+    trouble = now and (now.state == "hung" or now.had_hung or now.culprits)
     try:
-        document = describe(load_run(args.directory, args.steps), args.html, args.steps)
+        run = load_run(args.directory, args.steps, args.attempt)
     except UsageError:
-        if trouble is None or args.steps:
+        if not trouble or args.steps or args.attempt is not None:
             raise
-        document = Document(f"Step report for {args.directory}", data={"steps": 0, "ranks": 0})
-    show(led_by(*trouble, document) if trouble else document, as_json=args.json, html=args.html)
-    return 0
+        document = of_no_step(args.directory)
+    else:
+        if args.attempt not in (None, len(run.attempts)):
+            now = None  # the watchdog speaks of the newest attempt only
+        document = describe(
+            run, Options(args.html, args.steps, args.attempt, args.peak_tflops), now
+        )
+    return led_by(now, watched, document) if now and trouble else document
 
 
-def _hang_or_crash(path: Path) -> tuple[Verdict, Path] | None:
+def _verdict(path: Path) -> tuple[Verdict | None, Path]:
     with contextlib.suppress(UsageError):  # the record may be readable all the same
         if directory := pulses.find(path):
-            now = verdict.of(pulses.read(directory))
-            if now.state == "hung" or now.had_hung or now.culprits:
-                return now, directory
-    return None
-
-
-def _window(text: str) -> range:
-    if not (steps := parse_steps(text)):
-        raise argparse.ArgumentTypeError(f"expected first and last step, as in 100-200: {text!r}")
-    return steps
+            return verdict.of(pulses.read(directory)), directory
+    return None, path

@@ -89,5 +89,5 @@ def _latest_findings(directory: Path, step: int) -> list[Finding] | None:
     from megatron.hotpath.analysis.sources.records.reader import load_run
 
     with contextlib.suppress(UsageError):  # no step is recorded yet
-        return diagnose(load_run(directory, range(step - _LATEST_STEPS, step + 1)))[0]
+        return diagnose(load_run(directory, range(step - _LATEST_STEPS, step + 1))).findings
     return None

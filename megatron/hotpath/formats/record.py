@@ -1,76 +1,113 @@
-"""The step record on disk: one JSON Lines file per rank. docs/report.md describes each field.
+"""The step record on disk: one JSON Lines file per rank. docs/record.md describes each field.
 
-A `Start` line opens every attempt of a job, and a `Step` line follows for each step.
+A `Start` line opens every attempt of a job, and a `Step` line follows for each step. Format 2 only
+adds to format 1, so these classes read both.
 """
 
 import re
-from collections import namedtuple
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 
 from megatron.hotpath.formats.phases import PHASES
 
-FORMAT = 1
+FORMAT = 2
 FILE_NAME = re.compile(r"rank-(\d+)\.jsonl")
 
 Amount = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 Index = Annotated[int, msgspec.Meta(ge=0, le=2**20)]
+Count = Annotated[int, msgspec.Meta(ge=1, le=2**20)]
+Amounts = tuple[Amount, ...]
+Setting = bool | int | float | str | None
 
 
 def file_name(rank: int) -> str:
     return f"rank-{rank:05d}.jsonl"
 
 
-if TYPE_CHECKING:  # mypy cannot follow fields that come from a list
-    Spent = tuple[int, ...]
-else:
-    # Microseconds by phase.
-    Spent = namedtuple("Spent", PHASES, defaults=[0] * len(PHASES))
-    Spent.__annotations__ = dict.fromkeys(PHASES, Amount)
-
-
 class Counts(NamedTuple):
     """What happened during one step."""
 
-    microbatches: Amount = 0
-    gc_pauses: Amount = 0
-    read_bytes: Amount = 0
-    read_calls: Amount = 0
-    storage_bytes: Amount = 0
-    major_faults: Amount = 0
-    minor_faults: Amount = 0
-    allocator_retries: Amount = 0
-    kernel_us: Amount = 0
-    cpu_wait_us: Amount = 0
+    microbatches: int = 0
+    gc_pauses: int = 0
+    read_bytes: int = 0
+    read_calls: int = 0
+    storage_bytes: int = 0
+    major_faults: int = 0
+    minor_faults: int = 0
+    allocator_retries: int = 0
+    kernel_us: int = 0
+    cpu_wait_us: int = 0
+    # Format 1 ends here.
+    cpu_us: int = 0
+    write_bytes: int = 0
+    write_calls: int = 0
+    dirtied_bytes: int = 0  # written to files, not to pipes or sockets
+    tokens: int = 0  # of the whole job
+    mega_operations: int = 0  # likewise
+    allocated_bytes: int = 0  # the peak so far
+    reserved_bytes: int = 0  # likewise
+    other_gpu_bytes: int = 0  # in use, but not by torch's allocator
+    starved_us: int = 0  # in passes at whose end the GPU had nothing queued
+    sampled_passes: int = 0  # in which waits inside a tensor or expert group were timed on a GPU
+    sampled_wait_us: int = 0
 
 
 COUNTS: tuple[str, ...] = Counts._fields
+COUNTS_OF_FORMAT_1 = COUNTS[: COUNTS.index("cpu_us")]
 
 
 class Start(msgspec.Struct, tag="start", tag_field="kind", kw_only=True):
     format: int = FORMAT
     time: float
+    launched: float | None = None  # when its process began
+    job: str = ""  # alike on all ranks of an attempt, from the launcher's variables
+    mark: int | None = None  # on each of its steps too, in case two jobs write to one file
     first_step: Amount
     rank: Index
     world_size: Index
     stage: Index = 0
     stages: Index = 1
+    chunks: Count = 1  # virtual stages
+    chunk_group: Count | None = None  # microbatches that pass through one chunk before the next
+    layers: Index | None = None  # on this rank
     tensor_rank: Index = 0
-    tensor_group: Index | None = None  # the first rank of its tensor-parallel group
+    # Each group is named by its first rank.
+    tensor_group: Index | None = None
+    context_group: Index | None = None
+    expert_group: Index | None = None
+    pipeline_group: Index | None = None
     hostname: str = ""
+    gpu: str = ""
+    gpu_bytes: Amount | None = None
     gpu_node: Index | None = None  # its GPU's NUMA node
     cpu_nodes: tuple[Index, ...] = ()  # the NUMA nodes that it may run on
-    # The order of a step's arrays, for other programs. Keys in every line would double the size.
+    cpus: str = ""  # and the cores, as in 0-7,64-71
+    versions: dict[str, str] = {}
+    environment: dict[str, str] = {}
+    settings: dict[str, Setting] = {}  # Megatron's, on rank 0 only
+    # The order of a step's arrays. Keys in every line would double the size.
     phases: tuple[str, ...] = PHASES
-    counts: tuple[str, ...] = COUNTS
+    counts: tuple[str, ...] = ()
+
+
+class Passes(msgspec.Struct, omit_defaults=True, gc=False):
+    """One figure for each microbatch of the first chunk, then for each of the next, and so on."""
+
+    us: Amounts
+    wait_us: Amounts = ()  # the part of that spent waiting for other ranks; absent if none
+    before_us: Amounts = ()  # the wait for another stage since the pass before
 
 
 class Step(msgspec.Struct, tag="step", tag_field="kind", omit_defaults=True, gc=False):
     step: Amount  # as in Megatron's log: the first is 1
     time: float  # Unix time at its end
-    host_us: Spent
-    host_wait_us: Spent  # the part of each phase spent waiting for other ranks
-    counts: Counts
-    device_us: Spent | None = None
-    device_wait_us: Spent | None = None
+    host_us: Amounts
+    host_wait_us: Amounts  # the part of each phase spent waiting for other ranks
+    counts: Amounts
+    device_us: Amounts | None = None
+    device_wait_us: Amounts | None = None
+    forward: Passes | None = None  # in device time, where there is any
+    backward: Passes | None = None
+    watched: str = ""  # by an audit, a profiler or the like, which slows it
+    mark: int | None = None

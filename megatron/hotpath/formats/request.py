@@ -16,7 +16,7 @@ POLL_SECONDS = 2 * BEAT_SECONDS
 MOST_STEPS = 100
 _MOST_BYTES = 8 << 20
 
-Kind = Literal["stacks", "audit", "profile"]
+Kind = Literal["stacks", "audit", "profile", "modules"]
 
 
 class Request(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -28,6 +28,14 @@ class Request(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     ranks: list[Index] = []  # none means all
 
 
+class Module(msgspec.Struct):
+    layer: int  # from 1; 0 is what lies outside the layers
+    part: str
+    forward_ms: float  # in a step
+    backward_ms: float
+    activation_bytes: int  # that its forward pass left in use, for one microbatch
+
+
 class Answer(msgspec.Struct, kw_only=True, omit_defaults=True):
     format: int
     rank: Index
@@ -37,6 +45,7 @@ class Answer(msgspec.Struct, kw_only=True, omit_defaults=True):
     stack: list[str] = []
     stall: Stall | None = None
     audit: list[str] = []
+    modules: list[Module] = []
 
 
 def results_of(directory: Path, request: Request) -> Path:

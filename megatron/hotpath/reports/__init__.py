@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from megatron.hotpath.reports.document import Document, HeatMap, StepChart, Table
+from megatron.hotpath.reports.document import Document, HeatMap, Shares, StepChart, Table, Tracks
 
-__all__ = ["Document", "HeatMap", "StepChart", "Table", "show"]
+__all__ = ["Document", "HeatMap", "Shares", "StepChart", "Table", "Tracks", "show"]
 
 
 def show(document: Document, *, as_json: bool = False, html: str | Path | None = None) -> None:

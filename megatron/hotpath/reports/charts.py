@@ -1,4 +1,4 @@
-"""The geometry of the page's two charts. Their size is bounded, whatever the run's."""
+"""The geometry of the page's charts. Their size is bounded, whatever the run's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,10 +7,11 @@ from itertools import pairwise
 import numpy as np
 
 from megatron.hotpath.base.text import name_numbers
-from megatron.hotpath.reports.document import HeatMap, StepChart, format_cell
+from megatron.hotpath.reports.document import HeatMap, Shares, StepChart, Tracks, format_cell
 
 MAX_COLUMNS = 160
 MAX_ROWS = 64
+MAX_SPANS = 8192
 SHADES = 9
 COLOURS = 12
 
@@ -39,6 +40,60 @@ class Cells:
     scale_ms: tuple[float, float]
     steps: tuple[int, int]
     note: str
+
+
+@dataclass(frozen=True)
+class Span:
+    left: float  # in percent
+    width: float
+    colour: int
+    label: str
+
+
+@dataclass(frozen=True)
+class Spans:
+    title: str
+    rows: list[tuple[str, list[Span]]]
+    legend: list[tuple[int, str]]
+    end_ms: float
+    note: str
+
+
+def split_bar(shares: Shares) -> Spans | None:
+    parts = {name: ms for name, ms in shares.ms.items() if ms > 0}
+    ends = np.cumsum(list(parts.values())).tolist()
+    row = [
+        (end - ms, end, f"{name} {ms / ends[-1]:.0%}", name)
+        for (name, ms), end in zip(parts.items(), ends, strict=True)
+    ]
+    return spans(Tracks(shares.title, {"step": row}))
+
+
+def spans(tracks: Tracks) -> Spans | None:
+    most = MAX_SPANS // max(1, len(tracks.rows))
+    rows = {name: row[:most] for name, row in tracks.rows.items()}
+    if not (end_ms := max((span[1] for row in rows.values() for span in row), default=0)):
+        return None
+    kinds = dict.fromkeys(span[2] for row in rows.values() for span in row)
+    colours = {kind: (index + 1) % COLOURS for index, kind in enumerate(kinds)}
+    drawn = [
+        (
+            name,
+            [
+                Span(
+                    round(100 * begin / end_ms, 3),
+                    round(100 * (end - begin) / end_ms, 3),
+                    colours[kind],
+                    f"{label}: {format_cell(end - begin)} ms",
+                )
+                for begin, end, kind, label in row
+            ],
+        )
+        for name, row in rows.items()
+    ]
+    cut = " Only the first passes are drawn." * any(len(r) > most for r in tracks.rows.values())
+    legend = [(colour, kind) for kind, colour in colours.items()]
+    return Spans(tracks.title, drawn, legend, end_ms, tracks.note + cut)
 
 
 def bars(timeline: StepChart) -> Bars | None:

@@ -46,6 +46,23 @@ class HeatMap:
 
 
 @dataclass(frozen=True)
+class Shares:
+    """One bar, split into parts that add up. Only the page shows it."""
+
+    title: str
+    ms: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Tracks:
+    """Spans of time, side by side. Only the page shows it."""
+
+    title: str
+    rows: Mapping[str, Sequence[tuple[float, float, str, str]]]  # from and to ms, kind and label
+    note: str = ""
+
+
+@dataclass(frozen=True)
 class Document:
     title: str
     summary: str = ""
@@ -54,6 +71,8 @@ class Document:
     healthy: str = "Nothing stands out."  # said when the findings are empty
     details: Sequence[Table] = ()  # shown after the findings
     warnings: Sequence[str] = ()
+    budget: Shares | None = None
+    tracks: Tracks | None = None
     timeline: StepChart | None = None
     heat_map: HeatMap | None = None
     next_command: str = ""  # quote users' paths with shlex.quote

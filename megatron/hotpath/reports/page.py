@@ -21,6 +21,8 @@ def to_html(document: Document) -> str:
     environment.filters.update(cell=format_cell, headline=headline)
     page = environment.get_template("page.html").render(
         document=document,
+        budget=document.budget and charts.split_bar(document.budget),
+        tracks=document.tracks and charts.spans(document.tracks),
         bars=document.timeline and charts.bars(document.timeline),
         cells=document.heat_map and charts.cells(document.heat_map),
         shades=charts.SHADES,

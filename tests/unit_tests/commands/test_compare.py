@@ -98,3 +98,25 @@ def test_a_slower_gpu_fails_the_gate_though_the_host_runs_ahead_of_it(tmp_path, 
     result = json.loads(capsys.readouterr().out)
     assert (result["step"]["a_ms"], result["step"]["b_ms"]) == (10, 15)
     assert "the GPU runs behind the host" in result["warnings"][0]
+
+
+def test_it_says_what_differs_and_warns_of_unlike_batches_and_clocks(tmp_path, capsys):
+    def setup(size, torch, **environment):
+        settings = {"micro_batch_size": size, "bf16": True}
+        return {"settings": settings, "versions": {"torch": torch}, "environment": environment}
+
+    a = write(tmp_path / "a", on(range(4), tokens=937, read_calls=30), start=setup(1, "2.9"))
+    twice = on(range(4), tokens=1874, forward=300)
+    b = write(tmp_path / "b", twice, gpu=False, start=setup(2, "2.11", NCCL_ALGO="Tree"))
+    assert main(["compare", str(a), str(b), "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert [list(each.values()) for each in found["differences"]] == [
+        ["version", "torch", "2.9", "2.11"],
+        ["variable", "NCCL_ALGO", None, "Tree"],
+        ["setting", "micro_batch_size", 1, 2],
+    ]
+    assert (found["a"]["read_calls"], found["b"]["read_calls"]) == (30, 0)
+    assert found["b"]["tokens_per_second"] == pytest.approx(1874 / 1.237, rel=0.01)
+    assert [warning.split()[0] for warning in found["warnings"]] == ["Clocks", "Batches"]
+    main(["compare", str(a), str(b)])
+    assert "Tokens a second: " in (out := capsys.readouterr().out) and "micro_batch_size" in out

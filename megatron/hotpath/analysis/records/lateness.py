@@ -1,222 +1,180 @@
-"""Who arrives late, and why.
+"""Ranks that arrive late again and again, and why.
 
-All ranks show the same step time, because the early ones wait. What differs is a rank's own time:
-the step less its waits. Batch fetches and garbage collection have detectors of their own.
+All ranks show the same step time, because the early ones wait. What differs is a rank's own time.
+Lateness that moves between ranks is no rank's fault, and is left to `balance`.
 """
 
+import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
-from megatron.hotpath.analysis.records.measures import (
-    RECURRING,
-    Floors,
-    LostTime,
+from megatron.hotpath.analysis.findings import Cause
+from megatron.hotpath.analysis.model.replay import Model
+from megatron.hotpath.analysis.model.work import PARTS, Cure
+from megatron.hotpath.analysis.records import host_trouble
+from megatron.hotpath.analysis.records.floors import RECURRING, Floors
+from megatron.hotpath.analysis.records.suspects import Suspect, phase_name, ranks_of, when, who
+from megatron.hotpath.analysis.steps import (
+    Grid,
     Mask,
-    beyond_noise,
-    lost_time,
     mean,
+    members_of,
     peer_baseline,
     quantile,
-    ranks_of,
-    when,
-    who,
+    rolling_sum,
 )
-from megatron.hotpath.analysis.sources.records.run import Run
-from megatron.hotpath.analysis.steps import Grid
-from megatron.hotpath.base.text import name_numbers
-from megatron.hotpath.formats.advice import EXPANDABLE_SEGMENTS
 
-WORK = ("forward", "backward", "pipeline", "grad_sync", "optimizer", "logging", "other")
+_COMPUTE = ("forward", "backward", "optimizer")
+_STRETCH = 11  # steps in a row
+_NEARBY = 5  # steps over which counters are added up, since the kernel's clock ticks slowly
 
-# Per microbatch. A DataLoader's pipes count as reads too, and stay well below these.
-LOADER_READS = {"read_bytes": 256 * 1024, "read_calls": 250}
 
-_FIND_THE_CALL = (
-    "List each file call with its path and stack: `hotpath capture DIR audit` while the job runs, "
-    "or else --hotpath-audit-steps {0}-{1}. Then read the file once, outside the step."
-)
+def its_own(behind: Grid, excuse: Grid | float, peers: Sequence[Hashable], floors: Floors) -> Grid:
+    """The part of each rank's lateness that its peers do not have in their turn.
+
+    Time covered by `excuse` does not count as proof, though it is part of the cost.
+    """
+    ranks, steps = behind.shape
+    chance = 2 + math.sqrt(2 * math.log(ranks))  # in standard errors, for the worst of all ranks
+    medians = quantile(behind, 0.5, axis=1)[:, None]
+    usual = peer_baseline(medians, peers)
+    scatter = peer_baseline(mean(abs(behind - medians), axis=1)[:, None], peers, 0.5)
+    proof, behind = behind - excuse - usual, behind - usual
+    least = np.maximum(floors.steady, chance * 2 * scatter / math.sqrt(steps))
+    steady = (quantile(proof, 0.5, axis=1)[:, None] >= least) & (steps >= RECURRING)
+    steady &= quantile(behind, 0.25, axis=1)[:, None] > 0
+    high = proof >= np.maximum(floors.burst / 2, 2 * scatter)
+    amid_many = rolling_sum(high.astype(np.float32), _STRETCH) >= _STRETCH - 2
+    stretches = high & (rolling_sum(amid_many.astype(np.float32), _STRETCH) > 0)
+    # If most ranks have such a stretch in their turn, the work moves. Otherwise it is theirs.
+    steady = steady | stretches & (stretches.any(axis=1).sum() <= max(2, ranks / 2))
+
+    bursts = (proof >= floors.burst) & ~steady
+    counts, totals = bursts.sum(axis=1), np.where(bursts, proof, 0).sum(axis=1)
+    for rows in map(np.array, members_of(peers)):
+        for row in rows[counts[rows] >= RECURRING]:
+            size = totals[row] / counts[row]
+            others = totals[rows[rows != row]] / size  # in bursts like this rank's
+            expected = np.minimum(others, np.median(others) + 1).mean() if len(others) else 0
+            bursts[row] &= counts[row] > expected + chance * math.sqrt(expected) + 1
+    bursts &= (counts >= RECURRING)[:, None]
+    kept = np.where(steady | bursts, behind, 0).clip(0)
+    return np.where((mean(kept, axis=1) >= floors.cost)[:, None], kept, 0)
 
 
 class Lateness:
-    def __init__(self, run: Run, floors: Floors) -> None:
-        self.run, self.floors = run, floors
-        self.stages = np.array([start.stage for start in run.starts])
-        self.work = run.own_ms(*WORK)
-        # A rank that stood in the queue for a CPU core is late through no fault of its own.
-        self.in_bulk = self._beyond_the_loader(run.counts)
-        self.cpu_wait = np.where(self.in_bulk, 0, run.counts["cpu_wait_us"] / 1000)
-        healthy = peer_baseline(self.work, self.stages.tolist())
-        self.behind_peers = self.work - healthy
-        _, self.one_per_stage = np.unique(self.stages, return_index=True)
-        self.behind_stages = healthy - quantile(healthy[self.one_per_stage], 0.5, axis=0)
+    def __init__(self, model: Model, floors: Floors) -> None:
+        self.model, self.run, self.floors = model, model.run, floors
+        self.stages, self.everyone = model.layout.stages, [0] * len(model.run.ranks)
+        self.queued = self._beyond_peers(self.run.counts["cpu_wait_us"] / 1000)
 
-    def losses(self) -> Iterator[LostTime]:
-        in_stage = beyond_noise(self.behind_peers, self.cpu_wait, self.floors)
-        of_stage = beyond_noise(self.behind_stages, self.cpu_wait, self.floors)
-        late = in_stage + of_stage
-        retrying = self.run.counts["allocator_retries"] > 0
-        reading = self._reads_more_than_peers(late > 0) & ~retrying
-        unexplained = ~retrying & ~reading
-        if self.run.on_device:
-            # A GPU's waits inside a tensor-parallel group are not timed, so the whole group looks
-            # late when one of its ranks has a cause.
-            cause = np.where(unexplained, self.run.phase_ms["gc"], late)
-            groups = [s.rank if s.tensor_group is None else s.tensor_group for s in self.run.starts]
-            unexplained &= peer_baseline(cause, groups, share=1.0) - cause < late / 2
-        yield from self._allocator(retrying, late)
-        yield from self._file_io(reading, late)
-        yield from self._straggler(np.where(unexplained, in_stage, 0))
-        yield from self._stage_imbalance(np.where(unexplained, of_stage, 0))
-
-    def starved_ranks(self) -> Iterator[str]:
-        late, blamed = (
-            beyond_noise(self.behind_peers, excuse, self.floors).any(axis=1)
-            for excuse in (0.0, self.cpu_wait)
-        )
-        if (rows := late & ~blamed).any():
-            yield (
-                f"Waiting for a free CPU core, up to {mean(self.cpu_wait[rows], 1).max():,.1f} ms "
-                f"per step, made {name_numbers('rank', ranks_of(self.run, rows))} late. Give each "
-                "rank more cores, or look for other processes on its node."
-            )
-
-    def _straggler(self, late: Grid) -> Iterator[LostTime]:
-        if not (rows := self._costly(late)).any():
+    def suspects(self) -> Iterator[Suspect]:
+        ms, run, floors = self.model.work.ms, self.run, self.floors
+        computing = np.asarray(sum(ms[part] for part in _COMPUTE))
+        behind = computing - peer_baseline(computing, self.stages)
+        behind += ms["loop"] - peer_baseline(ms["loop"], self.everyone)
+        late = its_own(behind, 0.0, self.stages, floors)
+        if not late.any():
             return
-        run, top = self.run, int(late.sum(axis=1).argmax())
-        steps = late[top] > 0
-        phase = self._phase_at_fault(top, steps, self.stages == self.stages[top])
-        waits = (run.ordinary_ms - run.own_ms())[:, steps]
-        yield lost_time(
-            run,
-            "straggler",
-            rows,
-            late,
-            f"{who(run, top)} arrived {late[top, steps].mean():,.1f} ms after its peers "
-            f"{when(run, steps)}, losing most of it in {phase}. It waited "
-            f"{np.nanmean(waits[top]):,.1f} ms per step, and the ranks on time "
-            f"{np.median(mean(waits[~rows], axis=1)) if not rows.all() else 0:,.1f} ms.",
-            f"Look at what only this rank does in {phase}: `hotpath capture DIR audit` lists its "
-            "file calls and host waits. If the code is the same, check its GPU's clocks and "
-            "temperature, or swap the node.",
-        )
-
-    def _stage_imbalance(self, late: Grid) -> Iterator[LostTime]:
-        if not (rows := self._costly(late)).any():
-            return
-        top = int(late.sum(axis=1).argmax())
-        steps = late[top] > 0
-        phase = self._phase_at_fault(top, steps, self.stages != self.stages[top])
-        stage, last = int(self.stages[top]), self.run.starts[top].stages - 1
-        flag = {
-            0: "--decoder-first-pipeline-num-layers",
-            last: "--decoder-last-pipeline-num-layers",
-        }.get(stage, "--pipeline-model-parallel-layout")
-        yield lost_time(
-            self.run,
-            "stage_imbalance",
-            rows,
-            late,
-            f"Pipeline stage {stage} (of 0-{last}) worked {late[top, steps].mean():,.1f} ms longer "
-            f"than a typical stage {when(self.run, steps)}, most of it in {phase}. The other "
-            "stages wait for it.",
-            f"Give that stage fewer layers with {flag}, or take other work off it.",
-        )
-
-    def _file_io(self, reading: Mask, late: Grid) -> Iterator[LostTime]:
-        run, in_bulk = self.run, self.in_bulk
-        lost = np.where(reading, late, self._against_other_steps(in_bulk))
-        always = in_bulk.sum(axis=1) >= np.maximum(0.9 * np.isfinite(self.work).sum(axis=1), 2)
-        estimated = always.all() and not self._costly(lost).any()
-        if estimated:  # no rank and no step to compare with
-            lost = np.nan_to_num(run.counts["kernel_us"]) / 1000
-        rows = always if estimated else self._costly(lost)
-        if not rows.any():
-            return
-        top = int(np.where(rows, lost.sum(axis=1), -1).argmax())
-        steps = in_bulk[top] if estimated else lost[top] > 0
-        size, calls, faults = (
-            run.counts[name][top, steps].mean()
-            for name in ("read_bytes", "read_calls", "major_faults")
-        )
-        evidence = (
-            f"{who(run, top)} read {size / 1024:,.0f} KiB in {calls:,.0f} calls, with "
-            f"{faults:,.0f} major page faults, on its training threads {when(run, steps)}"
-        )
-        if estimated:
-            evidence += ". All ranks read, so any cost shown is their time in the kernel."
-        else:
-            evidence += f", and lost {lost[top, steps].mean():,.1f} ms in each."
-        step = run.steps[int(steps.argmax())]
-        found = lost_time(
-            run, "file_io", rows, lost, evidence, _FIND_THE_CALL.format(step, step + 1)
-        )
-        yield self._unless_negligible(found)
-
-    def _allocator(self, retrying: Mask, late: Grid) -> Iterator[LostTime]:
-        if retrying.any(axis=0).sum() < 2:
-            return
-        run, rows = self.run, retrying.any(axis=1)
-        retries = np.nansum(run.counts["allocator_retries"], axis=1)
-        top = int(retries.argmax())
-        found = lost_time(
-            run,
-            "allocator",
-            rows,
-            np.where(retrying, np.maximum(late, self._against_other_steps(retrying)), 0),
-            f"The CUDA allocator ran out of memory, emptied its cache and tried again "
-            f"{when(run, retrying.any(axis=0))}; each retry waits for the GPU. "
-            f"{who(run, top)} had the most: {retries[top]:,.0f}.",
-            f"Set {EXPANDABLE_SEGMENTS}, or free some memory: a smaller --micro-batch-size, or "
-            "more recomputation.",
-        )
-        yield self._unless_negligible(found)
-
-    def _reads_more_than_peers(self, late: Mask) -> Mask:
-        roles = self.run.roles
-        sizes = Counter(roles)
-        alone = np.array([sizes[role] == 1 for role in roles])[:, None]
-        extra = {
-            name: grid - np.where(alone, 0, peer_baseline(grid, roles))
-            for name, grid in self.run.counts.items()
-            if name in (*LOADER_READS, "major_faults")
+        beyond_queueing = its_own(behind, self.queued, self.stages, floors)
+        signs: dict[Cause, Mask] = {
+            "allocator": run.counts["allocator_retries"] > 0,
+            "file_io": self._makes_file_calls(late),
+            "cpu_contention": self._queues(late),
         }
-        # On a network file system one small read can take any time: it counts if it comes
-        # with nearly every delay.
-        faithful = [
-            quantile(np.where(late, extra[name], np.nan), 0.2, axis=1) >= 1
-            for name in ("read_calls", "major_faults")
-        ]
-        return late & (self._beyond_the_loader(extra) | np.any(faithful, axis=0)[:, None] & ~alone)
+        for cause, marked in signs.items():
+            # On a GPU, the other members of its group may look late with it.
+            spread = self.model.layout.group_max(marked) if run.on_device else marked
+            lost = np.where(spread, late, 0)
+            if (rows := self._costly(np.where(marked, late, 0))).any():
+                late = late - lost
+                yield self._suspect(cause, rows, lost)
+        late = np.where(beyond_queueing > 0, late, 0)
+        if (rows := self._costly(late)).any():
+            yield self._suspect("straggler", rows, np.where(rows[:, None], late, 0))
 
-    def _beyond_the_loader(self, reads: Mapping[str, Grid]) -> Mask:
-        microbatches = np.fmax(self.run.counts["microbatches"], 1)
-        over = [reads[name] > limit * microbatches for name, limit in LOADER_READS.items()]
-        return np.asarray(np.any(over, axis=0))
-
-    def _against_other_steps(self, marked: Mask) -> Grid:
-        """What each marked step took beyond that rank's median unmarked step."""
-        others = np.where(marked, np.nan, self.work)
-        enough = np.isfinite(others).sum(axis=1) >= RECURRING
-        extra = self.work - quantile(others, 0.5, axis=1)[:, None]
-        return np.where(marked & enough[:, None], extra, 0).clip(0)
+    def _beyond_peers(self, grid: Grid) -> Grid:
+        return np.nan_to_num(grid - peer_baseline(grid, self.stages)).clip(0)
 
     def _costly(self, lost: Grid) -> Mask:
         return (lost.mean(axis=1) >= self.floors.cost) & ((lost > 0).sum(axis=1) >= RECURRING)
 
-    def _phase_at_fault(self, row: int, steps: Mask, peers: Mask) -> str:
-        def excess(phase: str) -> float:
-            own = self.run.own_ms(phase)[:, steps]
-            return float(np.nansum(own[row] - quantile(own[peers], 0.25, axis=0)))
+    def _explains(self, ms: Grid, share: float, late: Grid) -> Mask:
+        nearby = rolling_sum(np.where(late > 0, ms, 0), _NEARBY)
+        return (nearby >= share * rolling_sum(late, _NEARBY)) & (late > 0)
 
-        phase = max(WORK, key=excess)
-        return "code between the phases" if phase == "other" else phase
+    def _queues(self, late: Grid) -> Mask:
+        """Ranks that share a few cores all queue, and some a little more than others."""
+        all_of_it = self.run.counts["cpu_wait_us"] / 1000
+        marked = self._explains(self.queued, 0.5, late) & (2 * self.queued >= all_of_it)
+        return marked & self._explains(self.queued, 1.5, np.where(late > 0, self.floors.steady, 0))
 
-    def _unless_negligible(self, found: LostTime) -> LostTime:
-        """The cause is certain, but a cost this small may only mean that we could not see it."""
-        if found.by_step.mean() >= self.floors.cost:
-            return found
-        return LostTime(replace(found.finding, ms_per_step=None), np.zeros_like(found.by_step))
+    def _makes_file_calls(self, late: Grid) -> Mask:
+        run, sizes = self.run, Counter(self.run.roles)
+        alone = np.array([sizes[role] == 1 for role in run.roles])[:, None]
+        extra = {
+            name: run.counts[name] - np.where(alone, 0, peer_baseline(run.counts[name], run.roles))
+            for name in (*host_trouble.ORDINARY, "major_faults")
+        }
+        # On a network file system one small call can take any time: it counts if it comes with
+        # nearly every delay. A line in the log does that too, but seldom begins a new page.
+        faithful = [
+            quantile(np.where(late > 0, extra[name], np.nan), 0.2, axis=1) >= 1
+            for name in ("read_calls", "major_faults", "dirtied_bytes")
+        ]
+        in_the_kernel = self._beyond_peers(host_trouble.system_call_ms(run))
+        return np.asarray(
+            host_trouble.in_bulk(run, extra)
+            | np.any(faithful, axis=0)[:, None] & ~alone
+            | self._explains(in_the_kernel, 0.2, late)
+        )
+
+    def _suspect(self, cause: Cause, rows: Mask, lost: Grid) -> Suspect:
+        run, ms = self.run, self.model.work.ms
+        over = {p: (ms[p] - self._healthy(p, ms[p])).clip(0) for p in (*_COMPUTE, "loop")}
+        share = lost / np.fmax(sum(over.values()), 1e-6)
+        cure = Cure({part: grid * share for part, grid in over.items()}, evens=lost > 0)
+
+        top = int(np.where(rows, lost.sum(axis=1), -1).argmax())
+        steps = lost[top] > 0
+        part = max(over, key=lambda name: over[name][top, steps].sum())
+        phase = max(PARTS[part], key=lambda name: np.nansum(run.own_ms(name)[top, steps]))
+        evidence = (
+            f"{who(run, top)} arrived {lost[top, steps].mean():,.1f} ms after its peers "
+            f"{when(run, steps)}, losing most of it in {phase_name(phase)}. "
+        )
+        more, advice = self._why(cause, rows, top, steps)
+        return Suspect(cause, ranks_of(run, rows), (evidence + more).strip(), advice, cure)
+
+    def _healthy(self, part: str, grid: Grid) -> Grid:
+        return peer_baseline(grid, self.stages if part in _COMPUTE else self.everyone)
+
+    def _why(self, cause: Cause, rows: Mask, top: int, steps: Mask) -> tuple[str, str]:
+        run, layout = self.run, self.model.layout
+        if cause == "allocator":
+            retries = np.nansum(run.counts["allocator_retries"][top])
+            said = f"Its CUDA allocator ran out of memory and tried again {retries:,.0f} times."
+            return said, host_trouble.MORE_MEMORY
+        if cause == "file_io":
+            said = f"Its training threads {host_trouble.file_calls(run, top, steps)} in each."
+            return said, host_trouble.find_the_call(run, steps)
+        if cause == "cpu_contention":
+            cores = f" It may run on cores {cpus}." if (cpus := run.starts[top].cpus) else ""
+            return (
+                f"It queued for a CPU core {self.queued[top, steps].mean():,.1f} ms longer than "
+                f"they did.{cores}",
+                "Look for other processes on its node, give each rank more cores "
+                "(--cpus-per-task), or lower --num-workers.",
+            )
+        group = [row for row, its in enumerate(layout.groups) if its == layout.groups[top]]
+        said = ""
+        if run.on_device and len(group) > 1 and rows[group].all():
+            said = "Its tensor or expert group is late together: a profile tells them apart."
+        experts = " its experts get more tokens, or" * (run.starts[top].expert_group is not None)
+        return said, (
+            "Look at what only this rank does: `hotpath capture DIR audit` lists its file calls "
+            f"and host waits, and `modules` its layers. If the code is the same, see whether"
+            f"{experts} its GPU is throttled. If nothing else shows, swap the node."
+        )

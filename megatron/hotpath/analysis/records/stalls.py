@@ -1,120 +1,85 @@
-"""Losses that the record times directly: collections, fetches, transfers and checkpoints."""
+"""Causes that the record times directly: collections, fetches and saves."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from megatron.hotpath.analysis.records.measures import (
-    RECURRING,
-    Floors,
-    LostTime,
-    beyond_noise,
-    lost_time,
-    mean,
-    peer_baseline,
-    quantile,
-    when,
-    who,
-    worst,
-)
+from megatron.hotpath.analysis.model.replay import Model
+from megatron.hotpath.analysis.model.work import Cure
+from megatron.hotpath.analysis.records.floors import RECURRING, Floors
+from megatron.hotpath.analysis.records.lateness import its_own
+from megatron.hotpath.analysis.records.suspects import Suspect, ranks_of, when, who
 from megatron.hotpath.analysis.sources.records.run import Run
+from megatron.hotpath.analysis.steps import mean, peer_baseline, quantile, worst
 from megatron.hotpath.formats.advice import ASYNC_SAVE
 
 
-def gc_pauses(run: Run, floors: Floors) -> Iterator[LostTime]:
-    paused = run.phase_ms["gc"]
-    by_step = worst(paused)
-    felt = by_step >= floors.cost
-    # Python makes one full collection soon after start-up; that is no pattern yet.
+def gc_pauses(model: Model, floors: Floors) -> tuple[Suspect, bool]:
+    """And whether they recur. Python makes one full collection soon after start-up."""
+    run, paused = model.run, model.work.ms["gc"]
+    by_step, by_rank = worst(paused), mean(paused, axis=1)
     others = paused.copy()
-    others[np.arange(len(paused)), np.nanargmax(paused, axis=1)] = 0
-    again = worst(others)
-    recurs = again.mean() >= floors.cost / 2 or (by_step >= floors.burst).sum() > RECURRING
-    if by_step.mean() < floors.cost or not recurs:
-        return
-    by_rank = mean(paused, axis=1)
-    rows = by_rank >= by_rank.max() / 2
+    others[np.arange(len(paused)), paused.argmax(axis=1)] = 0
+    recurs = worst(others).mean() >= floors.cost / 2 or (by_step >= floors.burst).sum() > RECURRING
+    rows, top = by_rank >= by_rank.max() / 2, int(by_rank.argmax())
     # Many ranks that each pause seldom cost more than the few that pause most.
     if worst(paused[rows]).mean() < 0.75 * by_step.mean():
         rows = (paused >= floors.cost).any(axis=1)
-    top = int(by_rank.argmax())
-    yield lost_time(
-        run,
+    suspect = Suspect(
         "gc",
-        rows,
-        paused,
-        f"Python's garbage collector held a rank up {when(run, felt)}, for up to "
+        ranks_of(run, rows),
+        f"Python's garbage collector held a rank up {when(run, by_step >= floors.cost)}, for up to "
         f"{by_step.max():,.1f} ms. {who(run, top)} paused most: {by_rank[top]:,.1f} ms per step "
         f"in {np.nansum(run.counts['gc_pauses'][top]):,.0f} collections.",
         "Remove any gc.collect() from the step. Add --hotpath-enable steady-gc, so that "
         "collections are short, and all ranks make them together.",
+        Cure({"gc": paused}),
     )
+    return suspect, bool(recurs and by_step.mean() >= floors.cost)
 
 
-def data_waits(run: Run, floors: Floors) -> Iterator[LostTime]:
-    fetch = run.own_ms("data")
-    cpu_wait = run.counts["cpu_wait_us"] / 1000
+def data_waits(model: Model, floors: Floors) -> Iterator[Suspect]:
+    run, fetch = model.run, model.work.ms["data"]
+    proof = fetch - np.nan_to_num(run.counts["cpu_wait_us"]) / 1000
     # Every fetch takes some time, so a rank that is like its peers gets twice the allowance.
-    rows = beyond_noise(fetch, cpu_wait + floors.steady, floors).any(axis=1)
-    rows |= beyond_noise(fetch - peer_baseline(fetch, run.roles), cpu_wait, floors).any(axis=1)
-    if not rows.any():
-        # A shared file system stalls a different rank each time.
-        stalled = fetch - cpu_wait >= floors.burst
-        if stalled.any(axis=0).sum() < RECURRING:
-            return
-        rows = stalled.any(axis=1)
+    rows = quantile(proof, 0.5, axis=1) >= 2 * floors.steady
+    behind = fetch - peer_baseline(fetch, run.roles)
+    rows |= its_own(behind, fetch - proof, run.roles, floors).any(axis=1)
+    # A shared file system stalls a different rank each time.
+    stalled = proof - floors.steady >= floors.burst
+    if stalled[~rows].any(axis=0).sum() >= RECURRING:
+        rows |= stalled.any(axis=1)
+    if not rows.any() or len(run.steps) < RECURRING:
+        return
     top = int(np.where(rows, mean(fetch, axis=1), -1).argmax())
     usual = 0.0 if rows.all() else float(np.median(quantile(fetch[~rows], 0.5, axis=1)))
-    lost = (fetch - usual).clip(0)
-    felt = worst(lost[rows]) >= min(floors.steady, floors.burst)
+    lost = np.where(rows[:, None], fetch - usual, 0).clip(0)
+    if worst(lost).mean() < floors.cost:
+        return
     others = "" if rows.all() else f", against {usual:,.1f} ms on the other ranks"
-    found = lost_time(
-        run,
+    yield Suspect(
         "data_wait",
-        rows,
-        lost,
-        f"Batches came late {when(run, felt)}. {who(run, top)} spent "
-        f"{np.nanmean(fetch[top]):,.1f} ms per step fetching them{others}.",
+        ranks_of(run, rows),
+        f"Batches came late {when(run, worst(lost) >= min(floors.steady, floors.burst))}. "
+        f"{who(run, top)} spent {fetch[top].mean():,.1f} ms per step fetching them{others}.",
         "Raise --num-workers, and keep heavy work out of the dataset. `hotpath storage` measures "
         "whether the storage under the data can keep up.",
-    )
-    if found.by_step.mean() >= floors.cost:
-        yield found
-
-
-def exposed_communication(run: Run, floors: Floors) -> Iterator[LostTime]:
-    """What even the last rank to arrive waits for is the transfer itself."""
-    # Without every rank, the last to arrive may be a missing one.
-    if not run.on_device or not 1 < len(run.ranks) == run.starts[0].world_size:
-        return
-    waits = run.wait_ms["forward"] + run.wait_ms["grad_sync"] + run.wait_ms["optimizer"]
-    least = np.nan_to_num(waits.min(axis=0))
-    if np.median(least) < 2 * floors.burst:
-        return
-    yield lost_time(
-        run,
-        "exposed_comm",
-        np.ones(len(run.ranks), dtype=bool),
-        np.broadcast_to(least, waits.shape),
-        f"Even the last rank to arrive waited {least.mean():,.1f} ms per step for gradients and "
-        "parameters, with no computation to hide it.",
-        "Use --overlap-grad-reduce and --overlap-param-gather. If they are on, raise "
-        "--global-batch-size, or check the network with NCCL_DEBUG=INFO.",
+        Cure({"data": lost}),
     )
 
 
-def checkpoint_stalls(run: Run, floors: Floors) -> Iterator[LostTime]:
+def saves(run: Run, floors: Floors) -> Suspect:
     saving = run.phase_ms["checkpoint"]
     by_step = worst(saving)
     felt = by_step >= floors.cost
-    if by_step.mean() < floors.cost:
-        return
-    yield lost_time(
-        run,
+    took = [f"{ms:,.0f}" for ms in by_step[felt]]
+    each = " and ".join(filter(None, [", ".join(took[:-1]), *took[-1:]]))
+    if len(took) > 4:
+        each = f"{by_step[felt].min():,.0f} to {by_step.max():,.0f}"
+    return Suspect(
         "checkpoint",
-        (saving >= floors.cost).any(axis=1),
-        saving,
-        f"Training stood still for a checkpoint {when(run, felt)}, for "
-        f"{by_step[felt].mean():,.0f} ms each time.",
+        ranks_of(run, (saving >= floors.cost).any(axis=1)),
+        f"Training stood still for a checkpoint {when(run, felt)}, for {each} ms.",
         f"Use a longer --save-interval, faster storage for --save, or {ASYNC_SAVE}.",
+        mean(saving, axis=0),
     )

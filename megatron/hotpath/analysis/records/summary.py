@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megatron.hotpath.analysis.records.measures import mean, quantile
 from megatron.hotpath.analysis.sources.records.run import Run
-from megatron.hotpath.analysis.steps import Grid
+from megatron.hotpath.analysis.steps import Grid, mean, quantile
 from megatron.hotpath.formats.phases import OCCASIONAL
 
 

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import math
 import sys
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -39,6 +40,8 @@ class Host(abc.ABC):
     functions: Functions
     train_parameters: tuple[str, ...] = ()  # those that `entered` cannot do without
     clock_names: tuple[str, ...] = ()  # what `start_time` needs of the loop's module
+    _chunks: Sequence[weakref.ref[Any]] = ()
+    _callbacks: Any = None  # Megatron-LM has them from Core 0.20
 
     @property
     def loop(self) -> str:
@@ -48,9 +51,15 @@ class Host(abc.ABC):
     def swaps(self) -> Mapping[str, Sequence[Swap]]:
         """What this host alone adds to each patch."""
 
-    @abc.abstractmethod
     def entered(self, arguments: Mapping[str, Any]) -> None:
         """Its `train` has been called with these."""
+        chunks = arguments.get("model")
+        self._chunks = [weakref.ref(chunk) for chunk in chunks] if type(chunks) is list else []
+        self._callbacks = arguments.get("callback_manager")
+
+    def model(self) -> list[Any]:
+        """This rank's chunks, while `train` runs."""
+        return [chunk() for chunk in self._chunks]
 
     @property
     @abc.abstractmethod

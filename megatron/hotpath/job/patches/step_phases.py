@@ -49,7 +49,7 @@ def _whole_graph(original: Function, module: ModuleType) -> Function:
         try:
             return phases.run(Phase.FORWARD, original, self, *args, **kwargs)
         finally:
-            phases.microbatches = 1
+            phases.microbatches = 0
 
     return __call__
 

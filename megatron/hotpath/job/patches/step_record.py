@@ -7,17 +7,15 @@ whoever asked for them. The wrappers pass everything through and add no collecti
 
 import contextlib
 import functools
-import importlib
 import shlex
-import socket
-import time
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from threading import get_ident
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from megatron.hotpath.base import console, numa
+from megatron.hotpath.base import console
 from megatron.hotpath.base.wrapping import Function
 from megatron.hotpath.engine import Patch, Swap
 from megatron.hotpath.formats.phases import Phase
@@ -25,6 +23,7 @@ from megatron.hotpath.job.step import phases
 
 if TYPE_CHECKING:
     from megatron.hotpath.formats.pulse import Stream
+    from megatron.hotpath.formats.record import Start
     from megatron.hotpath.job.recording.steps.recorder import Recorder
 
 
@@ -45,13 +44,20 @@ _COLLECTIVES = (
     "barrier",
 )
 
+_PEAKS = ("allocated_bytes", "reserved_bytes")
+
 _recorder: "Recorder | None" = None
 
 
 @contextlib.contextmanager
-def recording(directory: Path, first_step: int) -> Iterator["Recorder"]:
+def recording(directory: Path, start: "Start", in_a_group: bool) -> Iterator["Recorder"]:
+    """`in_a_group`: of ranks that wait for each other inside a pass."""
+    from megatron.hotpath.job.recording.clock import device_clock
+    from megatron.hotpath.job.recording.steps.recorder import Recorder
+
     global _recorder
-    _recorder = recorder = _make_recorder(directory.absolute(), first_step)
+    allocator = _allocator() if (clock := device_clock()) else None
+    _recorder = recorder = Recorder(directory.absolute(), start, clock, allocator, in_a_group)
     try:
         with phases.heard_by(recorder):
             yield recorder
@@ -62,41 +68,26 @@ def recording(directory: Path, first_step: int) -> Iterator["Recorder"]:
             console.say(f"To see where the time went: hotpath report {shlex.quote(str(directory))}")
 
 
-def _make_recorder(directory: Path, first_step: int) -> "Recorder":
+def _allocator() -> Callable[[], dict[str, int]]:
     import torch
 
-    from megatron.hotpath.formats.record import Start
-    from megatron.hotpath.job.recording.clock import device_clock
-    from megatron.hotpath.job.recording.steps.recorder import Recorder
-
-    start = Start(
-        time=time.time(),
-        first_step=first_step,
-        rank=torch.distributed.get_rank(),
-        world_size=torch.distributed.get_world_size(),
-        hostname=socket.gethostname(),
-    )
-    state = importlib.import_module("megatron.core.parallel_state")
-    if state.model_parallel_is_initialized():
-        start.stage = state.get_pipeline_model_parallel_rank()
-        start.stages = state.get_pipeline_model_parallel_world_size()
-        start.tensor_rank = state.get_tensor_model_parallel_rank()
-        start.tensor_group = state.get_tensor_model_parallel_src_rank()
-    if (clock := device_clock()) is None:
-        return Recorder(directory, start)
     device = torch.cuda.current_device()
-    card = torch.cuda.get_device_properties(device)
-    if hasattr(card, "pci_bus_id"):  # an early torch does not say
-        start.gpu_node = numa.node_of(card.pci_domain_id, card.pci_bus_id, card.pci_device_id)
-    start.cpu_nodes = numa.allowed_nodes()
 
-    def retries() -> int:
+    def counts() -> dict[str, int]:
+        # The peaks are never reset, since Megatron logs them.
         try:
-            return int(torch.cuda.memory_stats_as_nested_dict(device)["num_alloc_retries"])
+            stats = torch.cuda.memory_stats_as_nested_dict(device)
+            peaks = {name: stats[name]["all"]["peak"] for name in _PEAKS}
+            return {"allocator_retries": stats["num_alloc_retries"], **peaks}
         except (RuntimeError, KeyError):  # another allocator than torch's caching one
-            return 0
+            return {}
 
-    return Recorder(directory, start, clock, retries)
+    return counts
+
+
+def _in_sampled_backward(recorder: "Recorder") -> bool:
+    """On a GPU it runs on autograd's thread, while the training thread stands still."""
+    return recorder.sampling and sys.modules["torch"]._C._current_graph_task_id() != -1
 
 
 def _as_wait(original: Function, *, rare: bool) -> Function:
@@ -105,10 +96,10 @@ def _as_wait(original: Function, *, rare: bool) -> Function:
         if (
             recorder is None
             or not (recorder.rare_waits if rare else recorder.frequent_waits)[recorder.slot]
-            or get_ident() != recorder.thread
+            or not (get_ident() == recorder.thread or _in_sampled_backward(recorder))
         ):
             return original(self, *args, **kwargs)
-        recorder.enter_wait()
+        recorder.enter_wait(rare)
         try:
             return original(self, *args, **kwargs)
         finally:

@@ -141,6 +141,8 @@ class ProfileWindow(phases.Listener):
                 if not self._is_a_capture:  # which must never end the job
                     raise
                 self.lost = f"could not start the profiler: {error}"
+        if phase is Phase.ITERATION and self._steps.start - 1 <= phases.step < self._steps.stop:
+            phases.watched[phases.step] = "profile"  # the step before them warms the profiler up
         names = [] if self._first is None else self._profiler.labels(phase)
         self._labels.append([record_function(name).__enter__() for name in names])
 

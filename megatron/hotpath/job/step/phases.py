@@ -44,7 +44,8 @@ class Listener:
 listeners: list[Listener] = []
 stack: list[Phase] = []  # outermost first; a phase called from within itself counts once
 step = 0  # the iteration under way or last begun, numbered from 1 as in Megatron's log
-microbatches = 1  # in one FORWARD. A CUDA graph of the whole iteration holds them all
+microbatches = 0  # in this FORWARD, if it is a CUDA graph of the whole iteration
+watched: dict[int, str] = {}  # steps that a tool slows down, and its name, for the record to mark
 
 # Who heard each open phase begin, so that a listener may come or go at any moment.
 _audiences: list[list[Listener]] = []

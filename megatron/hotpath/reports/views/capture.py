@@ -12,7 +12,7 @@ from megatron.hotpath.base.text import name_numbers
 from megatron.hotpath.formats import request
 from megatron.hotpath.formats.request import Answer, Request
 from megatron.hotpath.reports import Document, Table
-from megatron.hotpath.reports.views import stacks
+from megatron.hotpath.reports.views import layers, stacks
 
 _MOST_AUDITS = 3
 
@@ -40,6 +40,8 @@ def describe(
         tables = [stacks.table(groups, depth=6), *_others(given)]
     elif asked.kind == "audit":
         summary = "\n".join([summary, *_audits(given)])
+    elif asked.kind == "modules":
+        tables = layers.tables(given)
     verb = f"trace {shlex.quote(str(results))}" if asked.kind == "profile" else ""
     return Document(
         title=f"Capture in {results}",

@@ -4,10 +4,12 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron.hotpath.analysis.comparison import Change, Comparison
-from megatron.hotpath.analysis.steps import StepTimes
+from megatron.hotpath.analysis.comparison import Change, Comparison, Difference
+from megatron.hotpath.analysis.step_times import FIGURES, StepTimes
 from megatron.hotpath.reports import Document, Table
 from megatron.hotpath.reports.document import Cell
+
+_MOST_DIFFERENCES = 30
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ def describe(a: Side, b: Side, result: Comparison, limit: float | None) -> Docum
     changes = {**result.phases, "step": step}
     return Document(
         title=f"A: {a.path}\nB: {b.path}",
-        summary=sentence(step),
+        summary=sentence(step) + _speeds(a, b),
         tables=[
             Table(
                 "Mean time per step",
@@ -39,6 +41,7 @@ def describe(a: Side, b: Side, result: Comparison, limit: float | None) -> Docum
                 "95% interval. The step leaves out checkpoints and evaluation.",
             )
         ],
+        details=[t for t in (_figures(a, b), _differences(result.differences)) if t.rows],
         warnings=warnings,
         next_command=f"hotpath {'report' if b.kind == 'record' else 'trace'} "
         + shlex.quote(str(b.path)),
@@ -49,11 +52,14 @@ def describe(a: Side, b: Side, result: Comparison, limit: float | None) -> Docum
                     "kind": side.kind,
                     "steps": len(side.times.steps),
                     "ranks": len(side.times.ranks),
+                    "clock": side.times.clock,
+                    **{key: side.times.figures.get(key) for key in FIGURES},
                 }
                 for name, side in sides.items()
             },
             "step": step,
             "phases": result.phases,
+            "differences": result.differences,
             "gate": None if limit is None else {"fail_over_percent": limit, "passed": not failed},
         },
     )
@@ -69,9 +75,47 @@ def _warnings(a: Side, b: Side, step: Change) -> list[str]:
         )
     if len(a.times.ranks) != len(b.times.ranks):
         warnings.append(f"Ranks differ: A has {len(a.times.ranks)} and B {len(b.times.ranks)}.")
+    if a.kind == b.kind and a.times.clock != b.times.clock:
+        warnings.append(f"Clocks differ: A has {a.times.clock} times and B {b.times.clock} times.")
+    tokens = _known_of_both(a, b, "tokens_per_step")
+    both = tokens or _known_of_both(a, b, "microbatches")
+    if both and abs(both[0] - both[1]) > 0.01 * both[0]:
+        warnings.append(
+            f"Batches differ: a step of A has {both[0]:,.0f} "
+            f"{'tokens' if tokens else 'microbatches'} and one of B {both[1]:,.0f}. "
+            "Go by tokens a second, not by the step's time."
+        )
     if step.noise_ms is None:
         warnings.append("A side has a single step, so a change cannot be told from noise.")
     return warnings
+
+
+def _known_of_both(a: Side, b: Side, key: str) -> tuple[float, float] | None:
+    first, second = (side.times.figures.get(key) for side in (a, b))
+    return None if first is None or second is None else (first, second)
+
+
+def _speeds(a: Side, b: Side) -> str:
+    if (both := _known_of_both(a, b, "tokens_per_second")) is None:
+        return ""
+    return f" Tokens a second: {both[0]:,.0f} to {both[1]:,.0f} ({both[1] / both[0] - 1:+.1%})."
+
+
+def _figures(a: Side, b: Side) -> Table:
+    rows: list[list[Cell]] = [
+        [name, a.times.figures.get(key), b.times.figures.get(key)] for key, name in FIGURES.items()
+    ]
+    known = [row for row in rows if row[1:] != [None, None]]
+    return Table("", ["", "A", "B"], known, "Calls and waits are per rank and step.")
+
+
+def _differences(found: list[Difference] | None) -> Table:
+    if found == []:
+        return Table("", ["What differs"], [["No setting, version or variable that is recorded."]])
+    found = found or []
+    rows = [[d.kind, d.name, *(v if v is None else str(v) for v in (d.a, d.b))] for d in found]
+    more = f"--json has {len(rows) - _MOST_DIFFERENCES} more." * (len(rows) > _MOST_DIFFERENCES)
+    return Table("What differs", ["Kind", "Name", "A", "B"], rows[:_MOST_DIFFERENCES], more)
 
 
 def sentence(step: Change) -> str:

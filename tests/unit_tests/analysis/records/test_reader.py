@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -6,8 +8,8 @@ from hypothesis import strategies as st
 from megatron.hotpath.analysis.sources.records import reader
 from megatron.hotpath.analysis.sources.records.reader import load_run
 from megatron.hotpath.base.errors import UsageError
-from megatron.hotpath.commands.report import describe
 from megatron.hotpath.reports.page import to_html
+from megatron.hotpath.reports.views.report import describe
 from tests.records import on, write
 
 
@@ -51,6 +53,63 @@ def test_a_smaller_job_in_the_same_folder_leaves_the_old_ranks_out(tmp_path):
     assert "another number of ranks" in run.warnings[0]
 
 
+@pytest.mark.parametrize("steps", [range(1, 1), range(1, 3), range(21, 24)])
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_a_restart_that_died_does_not_hide_the_attempt_before(tmp_path, steps, ranks):
+    run = load_run(write(write(tmp_path), ranks=ranks, steps=steps, time=100))
+    assert (len(run.ranks), run.steps) == (4, list(range(3, 43)))
+    assert "ttempt 2" in run.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "change", [{"tensor": 2}, {"start": {"settings": {"micro_batch_size": 2}}}, {"stages": 2}]
+)
+def test_another_layout_is_no_slowdown(tmp_path, change):
+    write(tmp_path, start={"settings": {"micro_batch_size": 4}})
+    write(tmp_path, on(range(4), forward=500), steps=range(43, 80), time=100, **change)
+    document = describe(load_run(tmp_path))
+    assert document.data["first_step"] == 45
+    assert "slowdown" not in [finding.cause for finding in document.findings]
+
+
+@pytest.mark.parametrize("marked", [False, True])
+def test_two_jobs_that_write_at_once_are_told_apart(tmp_path, marked):
+    first = write(tmp_path / "a", on([1], backward=90))
+    second = write(tmp_path / "b", time=0.5 if marked else 9.5)
+    for path in first.iterdir():
+        entries = [
+            json.loads(line) | ({"mark": mark} if marked else {})
+            for mark, file in enumerate([path, second / path.name])
+            for line in file.read_text().splitlines()
+        ]
+        entries.sort(key=lambda entry: entry["time"])
+        (tmp_path / path.name).write_text("".join(json.dumps(entry) + "\n" for entry in entries))
+    newest, earlier = (describe(load_run(tmp_path, attempt=number)) for number in (None, 1))
+    assert "two jobs share this folder" in newest.warnings[0] and newest.findings == []
+    assert (earlier.data["steps"], earlier.findings[0].ranks) == (42, [1])
+
+
+def test_a_job_that_began_anew_in_a_used_folder_is_noticed(tmp_path):
+    run = load_run(write(write(tmp_path), steps=range(1, 20), time=100))
+    assert "two jobs share this folder" in run.warnings[0] and run.steps[-1] == 19
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_columns_go_by_their_names(tmp_path, version):
+    before = load_run(write(tmp_path, on([1], gc=9, read_calls=7), version=version))
+    for path in tmp_path.iterdir():
+        entries = [json.loads(line) for line in path.read_text().splitlines()]
+        for entry in entries:
+            for key, values in entry.items():
+                if values and (key in ("phases", "counts") or key.endswith("_us")):
+                    entry[key] = ["new" if entry["kind"] == "start" else 0, *reversed(values)]
+        path.write_text("".join(json.dumps(entry) + "\n" for entry in entries))
+    run = load_run(tmp_path)
+    assert run.warnings == []
+    for grids in ("phase_ms", "wait_ms", "counts"):
+        np.testing.assert_equal(getattr(run, grids), getattr(before, grids))
+
+
 def test_files_of_a_running_job_may_differ_by_a_step(tmp_path):
     edit(write(tmp_path) / "rank-00001.jsonl", lambda b: b"".join(b.splitlines(True)[:-1]))
     assert describe(load_run(tmp_path)).warnings == []
@@ -61,7 +120,7 @@ def test_files_of_a_running_job_may_differ_by_a_step(tmp_path):
     [
         (lambda b: b[:-30], "last line of rank-00001.jsonl is cut short"),
         (lambda b: b.replace(b'"step":9,', b'"step":\xff,'), "1 cut or damaged line in rank-00001"),
-        (lambda b: b + b"[" * 200_000, "damaged lines"),
+        (lambda b: b + b"[" * 3_000_000, "damaged lines"),
         (lambda b: b"", "rank 1 is missing"),
         (lambda b: b.partition(b"\n")[2], "no start line"),
     ],
@@ -81,10 +140,10 @@ def test_a_copy_made_on_windows_reads_the_same(tmp_path):
     assert (run.total_ms == before).all()
 
 
-@pytest.mark.parametrize("line", [None, b'{"format": 2, "unheard_of": true}\n'])
+@pytest.mark.parametrize("line", [None, b'{"format": 3, "unheard_of": true}\n'])
 def test_a_newer_format_is_refused(tmp_path, line):
-    edit(write(tmp_path) / "rank-00001.jsonl", lambda b: line or b.replace(b'at":1', b'at":2'))
-    with pytest.raises(UsageError, match=r"format 2.*upgrade"):
+    edit(write(tmp_path) / "rank-00001.jsonl", lambda b: line or b.replace(b'at":2', b'at":3'))
+    with pytest.raises(UsageError, match=r"format 3.*upgrade"):
         load_run(tmp_path)
 
 

@@ -163,7 +163,7 @@ def test_a_gpu_that_falls_far_behind_is_not_waited_for(tmp_path, machine):
 def test_reads_retries_and_collections_are_counted_in_their_step(tmp_path):
     blob, retries = tmp_path / "blob", [5]
     blob.write_bytes(bytes(10**7))
-    with recording(tmp_path, None, lambda: retries[0]):
+    with recording(tmp_path, None, lambda: {"allocator_retries": retries[0]}):
         until((tmp_path / FILE).exists)
         for number in (1, 2, 3):
             with step():

@@ -1,6 +1,7 @@
 """Read one rank's record, keeping whatever is sound."""
 
 import codecs
+import operator
 import struct
 from array import array
 from contextlib import suppress
@@ -8,15 +9,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.formats.phases import PHASES
-from megatron.hotpath.formats.record import COUNTS, FORMAT, Start, Step
+from megatron.hotpath.formats.record import COUNTS, COUNTS_OF_FORMAT_1, FORMAT, Start, Step
 
-# A step as float32s: its phases, their waits, its phases on the host, then its counts.
-WIDTH = 3 * len(PHASES) + len(COUNTS)
-_ROW = struct.Struct(f"{WIDTH}f")
-_MAX_LINE = 1 << 16  # a file that is no record may have no newline in gigabytes
+# A step's figures: its phases, their waits, its phases on the host, its counts, and these.
+EXTRAS = ("passes", "least_gap_us")
+WIDTH = 3 * len(PHASES) + len(COUNTS) + len(EXTRAS)
+_MAX_LINE = 1 << 20  # a file that is no record may have no newline in gigabytes
+_MOST_STAGES = 1024
+_LAST_SECOND = 2**35  # in the year 3058
 
 _decode = msgspec.json.Decoder(Start | Step).decode
 
@@ -26,24 +31,51 @@ class _Versioned(msgspec.Struct):
 
 
 @dataclass
-class Attempt:
+class Part:
+    """One rank's part in an attempt. Only the steps in the window have their figures kept."""
+
+    path: Path
     start: Start
+    recorded: int = 0
+    last_step: int = 0
+    last_time: float = 0.0
     steps: array[int] = field(default_factory=lambda: array("q"))
-    rows: bytearray = field(default_factory=bytearray)
+    rows: bytearray = field(default_factory=bytearray)  # float32s, in the file's own order
+    passes: array[float] = field(default_factory=lambda: array("f"))  # forward, then backward
+    watched: set[int] = field(default_factory=set)
     on_device: bool = False
+
+    def take_rows(self) -> NDArray[np.float32]:
+        """Steps by WIDTH, in our order. Only once, or the record would be in memory twice."""
+        phases, counts = self.start.phases, self.start.counts
+        places: list[int | None] = [
+            clock * len(PHASES) + PHASES.index(name if name in PHASES else "other")
+            for clock in range(3)
+            for name in phases
+        ]
+        places += [3 * len(PHASES) + COUNTS.index(n) if n in COUNTS else None for n in counts]
+        places += range(WIDTH - len(EXTRAS), WIDTH)
+        found = np.frombuffer(self.rows, np.float32).reshape(-1, len(places))
+        self.rows = bytearray()
+        if places == list(range(WIDTH)):
+            return found
+        rows = np.zeros((len(found), WIDTH), np.float32)
+        for column, place in zip(found.T, places, strict=True):
+            if place is not None:
+                rows[:, place] += column
+        return rows
 
 
 @dataclass
 class RankFile:
     path: Path
-    attempts: list[Attempt] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
     damaged_lines: int = 0
     cut: bool = False
 
 
 def read_rank_file(path: Path, window: range) -> RankFile:
     result = RankFile(path)
-    attempt = None
     with path.open("rb") as file:
         while line := file.readline(_MAX_LINE):
             try:
@@ -54,19 +86,59 @@ def read_rank_file(path: Path, window: range) -> RankFile:
                 entry = salvaged
             if isinstance(entry, Start):
                 _refuse_newer(entry.format, path)
-                attempt = Attempt(entry)
-                result.attempts.append(attempt)
-            elif attempt is None:
-                result.damaged_lines += 1
-            elif entry.step in window:
-                spent, wait = entry.device_us, entry.device_wait_us
-                if spent is None or wait is None:
-                    spent, wait = entry.host_us, entry.host_wait_us
-                else:
-                    attempt.on_device = True
-                attempt.steps.append(entry.step)
-                attempt.rows += _ROW.pack(*spent, *wait, *entry.host_us, *entry.counts)
+                sound = _begin(entry, result)
+            else:
+                sound = bool(result.parts) and _add(entry, _owner(entry, result.parts), window)
+            result.damaged_lines += not sound
     return result
+
+
+def _begin(start: Start, file: RankFile) -> bool:
+    sound = start.stage < start.stages <= min(start.world_size, _MOST_STAGES)
+    if sound := sound and start.rank < start.world_size and 0 <= start.time < _LAST_SECOND:
+        start.counts = start.counts or COUNTS_OF_FORMAT_1
+        file.parts.append(Part(file.path, start, 0, start.first_step - 1, start.time))
+    return sound
+
+
+def _owner(step: Step, parts: list[Part]) -> Part:
+    """The last to have begun, unless two jobs are writing to this file."""
+    last = parts[-1]
+    if step.mark is not None:
+        return next((part for part in reversed(parts) if part.start.mark == step.mark), last)
+    if step.step == last.last_step + 1 or len(parts) == 1:
+        return last
+    return parts[-2] if step.step == parts[-2].last_step + 1 else last
+
+
+def _add(step: Step, part: Part, window: range) -> bool:
+    start, host = part.start, step.host_us
+    spent, wait = step.device_us, step.device_wait_us
+    if spent is None or wait is None:
+        spent, wait = host, step.host_wait_us
+    if not len(spent) == len(wait) == len(host) == len(start.phases):
+        return False
+    if len(step.counts) != len(start.counts) or not 0 <= step.time < _LAST_SECOND:
+        return False
+    part.recorded, part.last_step, part.last_time = part.recorded + 1, step.step, step.time
+    if step.watched:
+        part.watched.add(step.step)
+    if step.step not in window:
+        return True
+
+    passes = gap = 0
+    forward, backward = step.forward, step.backward
+    if forward and backward and len(forward.us) == len(backward.us):
+        passes = len(forward.us)
+        for each in forward, backward:
+            waited = len(each.wait_us) == passes
+            part.passes.extend(map(operator.sub, each.us, each.wait_us) if waited else each.us)
+        gap = min((forward if start.stage else backward).before_us, default=0)
+    row = (*spent, *wait, *host, *step.counts, passes, gap)
+    part.rows += struct.pack(f"{len(row)}f", *row)
+    part.steps.append(step.step)
+    part.on_device |= spent is not host
+    return True
 
 
 def _salvage(line: bytes, result: RankFile) -> Start | Step | None:

@@ -3,22 +3,19 @@
 import contextlib
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
-from megatron.hotpath.analysis.sources.records.rank_file import (
-    WIDTH,
-    Attempt,
-    RankFile,
-    read_rank_file,
-)
+from megatron.hotpath.analysis.sources.records import attempts
+from megatron.hotpath.analysis.sources.records.attempts import Attempt
+from megatron.hotpath.analysis.sources.records.grids import Numbered, Numbers, line_up
+from megatron.hotpath.analysis.sources.records.rank_file import Part, RankFile, read_rank_file
 from megatron.hotpath.analysis.sources.records.run import Run
-from megatron.hotpath.base.errors import UsageError
+from megatron.hotpath.base.errors import HotpathError, UsageError
 from megatron.hotpath.base.text import counted, name_numbers
-from megatron.hotpath.base.workers import map_in_order, worker_count
+from megatron.hotpath.base.workers import WorkerDied, map_in_order, worker_count
 from megatron.hotpath.formats.phases import PHASES
 from megatron.hotpath.formats.record import COUNTS, FILE_NAME, Start
 
@@ -28,8 +25,6 @@ WARM_UP_STEPS = 2
 _IN_FLIGHT = 2  # steps by which the files of a running job may differ
 _PARALLEL_BYTES = 16 << 20
 _MAX_WORKERS = 4  # login nodes are shared
-
-Rows = tuple[NDArray[np.int64], NDArray[np.float32]]
 
 
 def record_files(path: Path) -> list[Path]:
@@ -45,48 +40,63 @@ def record_files(path: Path) -> list[Path]:
     return below[0] if below else []
 
 
-def load_run(path: str | Path, window: range | None = None) -> Run:
+def load_run(path: str | Path, window: range | None = None, attempt: int | None = None) -> Run:
     """Read the steps in `window`, or all of them. Warm-up steps are left out if others remain."""
-    path = Path(path)
-    files = _read_all(_require_files(path), window or ALL_STEPS)
+    paths = _require_files(Path(path))
+    if window is None and _size(paths) > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise MemoryError  # better than to be killed for it, with no word
+    files = _read_all(paths, window or ALL_STEPS)
     directory = files[0].path.parent
-    starts = [file.attempts[-1].start for file in files if file.attempts]
-    if not starts:
+    if not (found := attempts.group(files)):
         raise UsageError(f"{directory} has no readable step record: no file has its start line")
-    newest = max(starts, key=lambda start: start.time)
     warnings = _damage(files)
-    attempts = _current_attempts(files, newest, warnings)
-    on_device = any(attempt.on_device for group in attempts for attempt in group)
-    first_steps = {attempt.start.first_step for group in attempts for attempt in group}
-
-    rows = [(group[-1].start, _surviving_rows(group, newest)) for group in attempts]
-    rows = [(start, found) for start, found in rows if len(found[0])]
-    if not rows:
+    shown = attempts.choose(found, attempt, warnings)
+    if not (ranks := _surviving(shown)):
         wanted = f"step from {window.start} to {window.stop - 1}" if window else "finished step"
         raise UsageError(" ".join([f"{directory} has no {wanted} yet.", *warnings]))
-    recorded = np.unique(np.concatenate([numbers for _, (numbers, _) in rows]))
-    warnings += _gaps([(start.rank, numbers) for start, (numbers, _) in rows], recorded, newest)
-    steps = _after_warm_up(recorded, first_steps, warnings)
-    rows = [(start, found) for start, found in rows if np.isin(found[0], steps).any()]
 
-    grids = np.full((WIDTH, len(rows), len(steps)), np.nan, dtype=np.float32)
-    for row, (_, (numbers, values)) in enumerate(rows):
-        kept = np.isin(numbers, steps)
-        grids[:, row, np.searchsorted(steps, numbers[kept])] = values[kept].T
-    phases, waits, host, counts = np.split(grids, [len(PHASES) * i for i in (1, 2, 3)])
-    grids[: 3 * len(PHASES)] /= 1000
+    numbers = {rank: np.concatenate([n[n >= 0] for _, n in parts]) for rank, parts in ranks.items()}
+    recorded = np.unique(np.concatenate(list(numbers.values())))
+    warnings += _gaps(numbers, recorded, shown[-1].start)
+    watched = _watched(shown, recorded, warnings)
+    unwatched = np.setdiff1d(recorded, watched)
+    steps = _after_warm_up(unwatched, {each.start.first_step for each in shown}, warnings)
+    rows = [parts for rank, parts in ranks.items() if np.isin(numbers[rank], steps).any()]
+    figures, batches = line_up(rows, steps)
+    phases, waits, host, counts, (_, gaps) = np.split(
+        figures, np.cumsum([len(PHASES)] * 3 + [len(COUNTS)])
+    )
+    figures[: 3 * len(PHASES)] /= 1000
     return Run(
         directory=directory,
-        starts=[start for start, _ in rows],
+        starts=[parts[-1][0].start for parts in rows],
         steps=steps.tolist(),
-        warm_up=np.setdiff1d(recorded, steps).tolist(),
-        on_device=on_device,
+        warm_up=np.setdiff1d(unwatched, steps).tolist(),
+        watched=watched.tolist(),
+        on_device=any(part.on_device for each in shown for part in each.parts),
         phase_ms=dict(zip(PHASES, phases, strict=True)),
         wait_ms=dict(zip(PHASES, waits, strict=True)),
         host_ms=dict(zip(PHASES, host, strict=True)),
         counts=dict(zip(COUNTS, counts, strict=True)),
+        least_gap_ms=gaps / 1000,
+        batches=batches,
+        attempts=found,
+        shown=shown,
         warnings=warnings,
     )
+
+
+def timeline(run: Run) -> list[Part]:
+    """Every step of every attempt, as the run's lowest rank saw them."""
+    return _read(run.shown[-1].parts[0].path, ALL_STEPS).parts
+
+
+@contextlib.contextmanager
+def within_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, WorkerDied):
+        raise HotpathError("out of memory; read a part of the record with --steps A-B") from None
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -110,10 +120,15 @@ def _require_files(path: Path) -> list[Path]:
 def _read_all(paths: Sequence[Path], window: range) -> list[RankFile]:
     read = functools.partial(_read, window=window)
     workers = worker_count(min(len(paths), _MAX_WORKERS))
-    with contextlib.suppress(OSError):  # `read` will say which file it was
-        if workers > 1 and sum(path.stat().st_size for path in paths) > _PARALLEL_BYTES:
-            return list(map_in_order(read, paths, workers))
+    if workers > 1 and _size(paths) > _PARALLEL_BYTES:
+        return list(map_in_order(read, paths, workers))
     return list(map(read, paths))
+
+
+def _size(paths: Sequence[Path]) -> int:
+    with contextlib.suppress(OSError):  # reading will say which file it was
+        return sum(path.stat().st_size for path in paths)
+    return 0
 
 
 def _read(path: Path, window: range) -> RankFile:
@@ -125,12 +140,12 @@ def _read(path: Path, window: range) -> RankFile:
 
 def _damage(files: Sequence[RankFile]) -> list[str]:
     problems = {
-        "Skipped {}: unreadable, or no start line.": [f for f in files if not f.attempts],
+        "Skipped {}: unreadable, or no start line.": [f for f in files if not f.parts],
         "The last line of {} is cut short and was skipped: the job is running, or was killed.": [
-            f for f in files if f.attempts and f.cut
+            f for f in files if f.parts and f.cut
         ],
     }
-    if damaged := [f for f in files if f.attempts and f.damaged_lines]:
+    if damaged := [f for f in files if f.parts and f.damaged_lines]:
         count = sum(f.damaged_lines for f in damaged)
         problems[f"Skipped {counted(count, 'cut or damaged line')} in {{}}."] = damaged
     return [
@@ -140,56 +155,47 @@ def _damage(files: Sequence[RankFile]) -> list[str]:
     ]
 
 
-def _current_attempts(
-    files: Sequence[RankFile], newest: Start, warnings: list[str]
-) -> list[list[Attempt]]:
-    """Each rank's attempts. Under another layout a rank did other work, so those are left out."""
-    by_rank: dict[int, list[Attempt]] = {}
-    changed = False
-    for attempt in (attempt for file in files for attempt in file.attempts):
-        if (attempt.start.world_size, attempt.start.stages) == (newest.world_size, newest.stages):
-            by_rank.setdefault(attempt.start.rank, []).append(attempt)
-        else:
-            changed = True
-    if changed:
-        warnings.append("Earlier attempts with another number of ranks or stages are left out.")
-    return [by_rank[rank] for rank in sorted(by_rank)]
-
-
-def _surviving_rows(attempts: Sequence[Attempt], newest: Start) -> Rows:
-    """A job that resumes from a checkpoint does steps again: the later attempt replaces them."""
-    # A rank that could not write in the newest attempt must not stand in with old figures.
-    current = attempts[-1].start.first_step == newest.first_step
-    end = ALL_STEPS.stop if current else newest.first_step
-    numbers, values = [], []
-    for attempt in reversed(attempts):
-        steps = np.array(attempt.steps, dtype=np.int64)
-        numbers.append(steps[steps < end])
-        values.append(np.frombuffer(attempt.rows, np.float32).reshape(-1, WIDTH)[steps < end])
-        attempt.rows = bytearray()  # or the whole record would be in memory once more
+def _surviving(shown: Sequence[Attempt]) -> dict[int, list[Numbered]]:
+    """By rank. A job that resumes from a checkpoint does steps again, which replace the old."""
+    ranks: dict[int, list[Numbered]] = {}
+    end = ALL_STEPS.stop
+    for attempt in reversed(shown):
+        for part in attempt.parts:
+            numbers = np.array(part.steps, dtype=np.int64)
+            if (kept := numbers < end).any():
+                ranks.setdefault(part.start.rank, []).insert(0, (part, np.where(kept, numbers, -1)))
         end = min(end, attempt.start.first_step)
-    return np.concatenate(numbers), np.concatenate(values)
+    return dict(sorted(ranks.items()))
 
 
-def _gaps(
-    found: Sequence[tuple[int, NDArray[np.int64]]], recorded: NDArray[np.int64], newest: Start
-) -> list[str]:
+def _watched(shown: Sequence[Attempt], recorded: Numbers, warnings: list[str]) -> Numbers:
+    """With the step after each, in which the other ranks wait while one writes what it saw."""
+    marked: set[int] = set()
+    for attempt in shown:
+        marked = {step for step in marked if step < attempt.start.first_step}
+        marked |= {step + n for part in attempt.parts for step in part.watched for n in (0, 1)}
+    watched = recorded[np.isin(recorded, list(marked))]
+    if len(watched) < len(recorded):
+        return watched
+    warnings.append("All of these steps were audited or profiled, which slows them.")
+    return watched[:0]
+
+
+def _gaps(found: Mapping[int, Numbers], recorded: Numbers, newest: Start) -> list[str]:
     warnings = []
-    if missing := set(range(newest.world_size)) - {rank for rank, _ in found}:
+    if missing := set(range(newest.world_size)) - found.keys():
         warnings.append(
             f"The record of {name_numbers('rank', missing)} is missing, of {newest.world_size} "
             "ranks, and a missing rank cannot be blamed. If each node has its own disk, copy "
             "their files into one folder."
         )
     settled = recorded[:-_IN_FLIGHT]
-    if short := [rank for rank, numbers in found if not np.isin(settled, numbers).all()]:
+    if short := [rank for rank, numbers in found.items() if not np.isin(settled, numbers).all()]:
         warnings.append(f"Some steps are missing from the record of {name_numbers('rank', short)}.")
     return warnings
 
 
-def _after_warm_up(
-    recorded: NDArray[np.int64], first_steps: set[int], warnings: list[str]
-) -> NDArray[np.int64]:
+def _after_warm_up(recorded: Numbers, first_steps: set[int], warnings: list[str]) -> Numbers:
     for count, enough in ((WARM_UP_STEPS, 3), (1, 1)):
         steps = np.setdiff1d(recorded, [first + i for first in first_steps for i in range(count)])
         if len(steps) >= enough:

@@ -4,12 +4,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from megatron.hotpath.analysis.steps import Grid, StepTimes
+from megatron.hotpath.analysis.sources.records.attempts import Attempt
+from megatron.hotpath.analysis.steps import Grid
 from megatron.hotpath.formats.phases import OCCASIONAL
 from megatron.hotpath.formats.record import Start
+from megatron.hotpath.formats.schedule import Schedule
+
+
+class Batch(NamedTuple):
+    """The steps that have one number of microbatches."""
+
+    schedule: Schedule
+    columns: NDArray[np.intp]
+    # Own ms by direction, pass, rank and column; zeros or None where the record does not tell.
+    passes: Grid | None
 
 
 @dataclass(frozen=True)
@@ -18,11 +31,16 @@ class Run:
     starts: Sequence[Start]  # each rank's latest, in the order of the rows
     steps: Sequence[int]
     warm_up: Sequence[int]  # recorded, but left out of the grids
+    watched: Sequence[int]  # likewise: an audit or a profiler slowed them
     on_device: bool  # phases and waits are the GPU's times, not the host's
     phase_ms: Mapping[str, Grid]
     wait_ms: Mapping[str, Grid]  # the part of each phase spent waiting for other ranks
     host_ms: Mapping[str, Grid]
-    counts: Mapping[str, Grid]
+    counts: Mapping[str, Grid]  # zeros for one that the record does not have
+    least_gap_ms: Grid  # the shortest wait for another stage before a pass
+    batches: Sequence[Batch]
+    attempts: Sequence[Attempt]  # all in the folder
+    shown: Sequence[Attempt]  # those that the grids are of
     warnings: Sequence[str]
 
     @cached_property
@@ -48,11 +66,14 @@ class Run:
         """The median ordinary step."""
         return float(np.nanmedian(self.ordinary_ms))
 
+    @property
+    def whole(self) -> bool:
+        return len(self.starts) == self.starts[0].world_size
+
+    def has_count(self, name: str) -> bool:
+        return name in self.starts[0].counts
+
     def own_ms(self, *phases: str) -> Grid:
         """Time in those phases, or else in the ordinary step, less the waits for other ranks."""
         names = phases or [name for name in self.phase_ms if name not in OCCASIONAL]
         return np.asarray(sum(self.phase_ms[name] - self.wait_ms[name] for name in names))
-
-    def step_times(self) -> StepTimes:
-        used = {name: ms for name, ms in self.phase_ms.items() if np.nanmax(ms) > 0}
-        return StepTimes(self.ranks, self.steps, self.total_ms, used, self.warnings)

@@ -10,7 +10,7 @@ from megatron.hotpath.analysis.sources.traces.files import find_traces
 from megatron.hotpath.analysis.sources.traces.model import RankSummary
 from megatron.hotpath.analysis.sources.traces.parallel import summarize_all
 from megatron.hotpath.analysis.sources.traces.summary import NO_STACKS
-from megatron.hotpath.analysis.steps import StepTimes
+from megatron.hotpath.analysis.step_times import StepTimes
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.base.text import name_numbers
 
@@ -63,7 +63,20 @@ def load_steps(paths: Iterable[str | Path]) -> StepTimes:
             "the GPU runs behind the host, so the step is timed to its last kernel, and is longer "
             "than its phases, which are the host's"
         )
-    return StepTimes.from_rows(rows, warnings)
+    return replace(StepTimes.from_rows(rows, warnings), figures=_calls(job.summaries, len(rows)))
+
+
+def _calls(summaries: Sequence[RankSummary], steps: int) -> dict[str, float]:
+    """Per rank and step. Without stacks a trace shows no file call, and without a GPU no wait."""
+    sites = {}
+    if all(summary.has_stacks for summary in summaries):
+        sites["file_calls"] = [site for summary in summaries for site in summary.file_calls]
+    if all(summary.device for summary in summaries):
+        sites["host_waits"] = [site for summary in summaries for site in summary.host_waits]
+    return {
+        name: sum(site.count_in_steps for site in found if not site.background) / max(steps, 1)
+        for name, found in sites.items()
+    }
 
 
 def _rank_warnings(summaries: Sequence[RankSummary]) -> list[str]:

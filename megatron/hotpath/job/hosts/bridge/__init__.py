@@ -83,7 +83,7 @@ class Bridge(Host):
 
     def entered(self, arguments: Mapping[str, Any]) -> None:
         self._state = weakref.ref(arguments["global_state"])
-        self._callbacks = arguments.get("callback_manager")
+        super().entered(arguments)
 
     def tensorboard_dir_at_start(self, arguments: Mapping[str, Any]) -> str | None:
         return arguments["cfg"].logger.tensorboard_dir if "cfg" in arguments else None

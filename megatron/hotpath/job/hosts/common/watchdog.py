@@ -15,21 +15,19 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from megatron.hotpath.base import console, settings
+from megatron.hotpath.base import console, launcher, settings
 from megatron.hotpath.base.wrapping import Function
 from megatron.hotpath.engine import Swap
 from megatron.hotpath.job.hosts.common import banner, loop
 from megatron.hotpath.job.hosts.host import Host
 from megatron.hotpath.job.patches import step_record
+from megatron.hotpath.job.recording import modules
 from megatron.hotpath.job.step import phases
 
 if TYPE_CHECKING:
     from megatron.hotpath.formats.request import Request
     from megatron.hotpath.job.recording.watch.captures import Captures
     from megatron.hotpath.job.recording.watch.watchdog import Watchdog
-
-# What launchers give every rank alike, and change from one attempt to the next.
-_ATTEMPT = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT", "TORCHELASTIC_RUN_ID", "MASTER_PORT")
 
 _watchdog: "Watchdog | None" = None
 _captures: "Captures | None" = None
@@ -61,7 +59,7 @@ def _start(tensorboard_dir: str | None) -> None:
     calls.turn_the_recorder_on()
     given = settings.current.hang_seconds
     fixed = pulse.Pulse(
-        attempt="/".join(os.environ.get(name, "") for name in _ATTEMPT),
+        attempt=launcher.attempt_name(),
         rank=place[0],
         world_size=place[1],
         hostname=socket.gethostname(),
@@ -72,7 +70,7 @@ def _start(tensorboard_dir: str | None) -> None:
         limit_given=given is not None,
     )
     _watchdog = Watchdog(directory.absolute(), fixed, step_record.stream)
-    _captures = Captures(_watchdog, _conflict)
+    _captures = Captures(_watchdog, _conflict, _model)
     _watchdog.start()
     atexit.register(stop)
 
@@ -93,6 +91,10 @@ def stop() -> None:
     watchdog.close()
 
 
+def _model() -> list[Any]:
+    return loop.running.model() if loop.running else []
+
+
 def _conflict(asked: "Request") -> str:
     if loop.running is None:
         return "it is not in a training loop that hotpath knows"
@@ -101,6 +103,8 @@ def _conflict(asked: "Request") -> str:
         return "it may be running under Nsight Systems, which allows no second profiler"
     if asked.kind == "profile" and torch.autograd._profiler_enabled():
         return "a profiler is running in it already"
+    if asked.kind == "modules" and (why := modules.obstacle(_model())):
+        return why
     # Each starts a step early.
     steps = range(asked.first_step - 1, asked.first_step + asked.steps + 1)
     if any(step in audited or (profile.on_this_rank and step in profile.steps) for step in steps):

@@ -53,7 +53,6 @@ class MegatronLM(Host):
         "DistributedSignalHandler.signals_received",
     )
     ready = True
-    _callbacks: Any = None  # from Core 0.20
 
     def swaps(self) -> Mapping[str, Sequence[Swap]]:
         return {
@@ -68,9 +67,6 @@ class MegatronLM(Host):
             "profiler": hidden_profiler.swaps(self),
             "cpu-device": cpu_flags.SWAPS,
         }
-
-    def entered(self, arguments: Mapping[str, Any]) -> None:
-        self._callbacks = arguments.get("callback_manager")
 
     def tensorboard_dir_at_start(self, arguments: Mapping[str, Any]) -> str | None:
         try:

@@ -48,6 +48,8 @@ class AuditWindow(phases.Listener):
             self._first = phases.step
             self._workers = self._undo.enter_context(workers.watching())
             self._ledger = self._undo.enter_context(watching(self._gpu))
+        if phase is Phase.ITERATION and self._ledger is not None:
+            phases.watched[phases.step] = "audit"
 
     def exit(self, phase: Phase) -> None:
         if phase is Phase.ITERATION and phases.step >= self._steps[-1]:

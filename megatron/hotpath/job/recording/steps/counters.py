@@ -17,8 +17,11 @@ def _io(text: bytes) -> dict[str, int]:
     words = text.split()
     return {
         "read_bytes": int(words[1]),
+        "write_bytes": int(words[3]),
         "read_calls": int(words[5]),
+        "write_calls": int(words[7]),
         "storage_bytes": int(words[9]),
+        "dirtied_bytes": int(words[11]),
     }
 
 
@@ -32,7 +35,8 @@ def _stat(text: bytes) -> dict[str, int]:
 
 
 def _schedstat(text: bytes) -> dict[str, int]:
-    return {"cpu_wait_us": int(text.split()[1]) // 1000}
+    running, queueing, _ = text.split()
+    return {"cpu_us": int(running) // 1000, "cpu_wait_us": int(queueing) // 1000}
 
 
 _PARSERS = {"io": _io, "stat": _stat, "schedstat": _schedstat}

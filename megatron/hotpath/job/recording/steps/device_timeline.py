@@ -12,13 +12,15 @@ from megatron.hotpath.formats.phases import PHASES
 from megatron.hotpath.formats.pulse import Stream
 from megatron.hotpath.job.recording.clock import DeviceClock, Event
 from megatron.hotpath.job.recording.steps import slots
-from megatron.hotpath.job.recording.steps.writer import FinishedStep
+from megatron.hotpath.job.recording.steps.lines import FinishedStep, Times
 
 # The slot that begins, its event, the host's time less GC pauses, and those pauses so far.
 Mark = tuple[int, Event, float, float]
 
 MAX_MARKS = 16_384  # in one step; past that the step keeps its host times only
 MAX_UNREAD_STEPS = 16
+# The queue counts as empty with less than this in it: seconds, or else a share of the pass.
+_EMPTY_SECONDS, _EMPTY_SHARE = 0.001, 0.05
 _DRAIN_SECONDS = 2.0  # a job that is dying of a hung collective must still be able to exit
 
 
@@ -62,7 +64,7 @@ class DeviceTimeline:
         if not self._whole or not marks or marks[-1][1].query():
             return None  # and after a graph's capture has begun, a query would spoil it
         passed = [mark[0] for mark in takewhile(lambda mark: mark[1].query(), marks)]
-        between = (slots.OTHER, slots.SCHEDULE)
+        between = slots.BETWEEN_PASSES
         passes = sum(
             a in between and b < slots.WAIT and b not in between for a, b in pairwise(passed)
         )
@@ -81,11 +83,12 @@ class DeviceTimeline:
     def _settle_oldest(self, *, read: bool) -> None:
         step, marks = self._unread.popleft()
         if read:
-            step.device_s = self._by_slot(marks)
+            step.device, step.starved_seconds = self._read(marks)
         step.awaits_device = False
         self._clock.release(mark[1] for mark in marks)
 
-    def _by_slot(self, marks: list[Mark]) -> list[float]:
+    def _read(self, marks: list[Mark]) -> tuple[Times, float]:
+        """And the seconds in passes that the GPU finished as soon as the host did."""
         elapsed_ms = self._clock.elapsed_ms
         spans = [elapsed_ms(start[1], end[1]) / 1000 for start, end in pairwise(marks)]
         # How far the GPU was behind the host at each mark. At its least, the queue was empty.
@@ -96,10 +99,19 @@ class DeviceTimeline:
             )
         ]
         empty = min(lags)
-        spent = [0.0] * slots.COUNT
-        for (start, end), span, lag in zip(pairwise(marks), spans, lags, strict=False):
+        spent, passes = [0.0] * slots.COUNT, []
+        in_pass = starved = 0.0
+        for (start, end), span, (lag, lag_after) in zip(
+            pairwise(marks), spans, pairwise(lags), strict=True
+        ):
             # Work already queued hides a collection for as long as it lasts.
             exposed = min(span, max(0.0, end[3] - start[3] - (lag - empty)))
             spent[slots.GC] += exposed
             spent[start[0]] += span - exposed
-        return spent
+            in_pass += span if start[0] % slots.WAIT in slots.COMPUTE else 0.0
+            if start[0] in slots.COMPUTE and end[0] in slots.BETWEEN_PASSES:
+                passes.append(slots.pass_end(start[0], spent))
+                if lag_after - empty < max(_EMPTY_SECONDS, _EMPTY_SHARE * in_pass):
+                    starved += in_pass
+                in_pass = 0.0
+        return Times(spent, passes), starved

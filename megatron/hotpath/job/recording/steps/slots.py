@@ -3,22 +3,33 @@
 from collections.abc import Sequence
 
 from megatron.hotpath.formats.phases import MARKED, OCCASIONAL, PHASES, Phase
-from megatron.hotpath.formats.record import Spent
 
 # A phase's index is its slot at work, and that plus WAIT is its slot waiting.
 WAIT = len(PHASES)
-IDLE = 2 * WAIT  # between steps
+# On a GPU, a wait in a sampled pass. It still counts as work, as in all the other passes.
+SAMPLED = 2 * WAIT
+IDLE = 3 * WAIT  # between steps
 COUNT = IDLE + 1
 
 GC = PHASES.index("gc")
 OTHER = PHASES.index("other")
 FORWARD = PHASES.index("forward")
+BACKWARD = PHASES.index("backward")
 OPTIMIZER = PHASES.index("optimizer")
 # train_step outside any phase: its work is `other`, and its waits are the pipeline's.
 SCHEDULE = PHASES.index("pipeline")
 
 _ABSORBING = tuple(map(PHASES.index, OCCASIONAL))
-_COMPUTE = (FORWARD, PHASES.index("backward"))
+COMPUTE = (FORWARD, BACKWARD)
+BETWEEN_PASSES = (OTHER, SCHEDULE)
+
+# As a pass ends: its slot, and the step's seconds so far in that phase at work, in that phase
+# waiting, and waiting for other stages.
+type PassEnd = tuple[int, float, float, float]
+
+
+def pass_end(slot: int, spent: Sequence[float]) -> PassEnd:
+    return slot, spent[slot] + spent[slot + SAMPLED], spent[slot + WAIT], spent[SCHEDULE + WAIT]
 
 
 def transitions(*, on_device: bool, pipelined: bool) -> dict[Phase, list[int]]:
@@ -41,15 +52,17 @@ def transitions(*, on_device: bool, pipelined: bool) -> dict[Phase, list[int]]:
 def timed_waits(*, in_compute: bool) -> list[bool]:
     """For each slot, whether a collective made there is timed as a wait."""
     return [
-        slot < WAIT and slot not in _ABSORBING and (in_compute or slot not in _COMPUTE)
+        slot < WAIT and slot not in _ABSORBING and (in_compute or slot not in COMPUTE)
         for slot in range(COUNT)
     ]
 
 
-def fold(seconds: Sequence[float]) -> tuple[Spent, Spent]:
+def fold(seconds: Sequence[float]) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """From seconds by slot to the record's phases and their waits."""
     us = [round(value * 1e6) if value > 0 else 0 for value in seconds]
     us[OTHER] += us[SCHEDULE]
     us[SCHEDULE] = 0
-    waits = us[WAIT:IDLE]
+    for slot in COMPUTE:
+        us[slot] += us[slot + SAMPLED]
+    waits = us[WAIT:SAMPLED]
     return tuple(map(int.__add__, us, waits)), tuple(waits)

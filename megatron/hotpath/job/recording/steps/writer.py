@@ -10,39 +10,27 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
 from megatron.hotpath.base import console
-from megatron.hotpath.formats.record import Counts, Start, Step, file_name
-from megatron.hotpath.job.recording.steps import slots
+from megatron.hotpath.formats.record import COUNTS, Start, file_name
 from megatron.hotpath.job.recording.steps.counters import ThreadCounters
+from megatron.hotpath.job.recording.steps.lines import FinishedStep, line
 
 MAX_QUEUED_STEPS = 1024  # a hung file system costs steps of the record, not memory
 _CLOSE_SECONDS = 10.0
 _AT_THE_GATE, _CLOSING = "at the gate", "closing"
 
-
-@dataclass(slots=True)
-class FinishedStep:
-    number: int
-    time: float
-    host_s: list[float]  # seconds by slot
-    microbatches: int
-    gc_pauses: int
-    awaits_device: bool = False  # the training thread clears it, after setting device_s
-    device_s: list[float] | None = None
-    counted: dict[str, int] = field(default_factory=dict)
+type Allocator = Callable[[], dict[str, int]]  # its counts so far, by the record's names
 
 
 class Writer:
-    def __init__(
-        self, directory: Path, start: Start, allocator_retries: Callable[[], int] | None
-    ) -> None:
+    def __init__(self, directory: Path, start: Start, allocator: Allocator | None) -> None:
+        self._start = start = msgspec.structs.replace(start, counts=COUNTS)
         self._file = _RecordFile(directory / file_name(start.rank), start)
-        self._allocator_retries = allocator_retries or (lambda: 0)
+        self._allocator = allocator or dict
         self._queue: queue.SimpleQueue[FinishedStep | str] = queue.SimpleQueue()
         self._thread = threading.Thread(
             target=self._run, args=[threading.get_native_id()], name="hotpath-record", daemon=True
@@ -77,7 +65,8 @@ class Writer:
 
     def _write_steps(self, counters: ThreadCounters) -> None:
         self._file.append(b"")
-        retries = counted_retries = self._allocator_retries()
+        memory = self._allocator()
+        counted_retries = memory.get("allocator_retries", 0)
         unwritten: deque[FinishedStep] = deque()
         closing, first, asked = False, True, False
         while not closing:
@@ -88,14 +77,16 @@ class Writer:
             closing = _CLOSING in batch
 
             if _AT_THE_GATE in batch or not asked:
-                retries = self._allocator_retries()
+                memory = self._allocator()
             asked = batch[-1] is _AT_THE_GATE
             if steps:
                 grown = counters.since_last_call()
+                retries = memory.get("allocator_retries", 0)
                 grown["allocator_retries"] = max(0, retries - counted_retries)
                 counted_retries = retries
                 for i, step in enumerate(steps):  # after a stall, there is no telling them apart
-                    step.counted = {name: (n + i) // len(steps) for name, n in grown.items()}
+                    share = {name: (n + i) // len(steps) for name, n in grown.items()}
+                    step.counted = memory | share
                 if first:
                     counters.follow_autograd()
                     first = False
@@ -103,16 +94,8 @@ class Writer:
             unwritten += steps
             lines = []
             while unwritten and (closing or not unwritten[0].awaits_device):
-                lines.append(_line(unwritten.popleft()))
+                lines.append(line(unwritten.popleft(), self._start))
             self._file.append(b"".join(lines))
-
-
-def _line(step: FinishedStep) -> bytes:
-    counts = Counts(step.microbatches, step.gc_pauses, **step.counted)
-    entry = Step(step.number, round(step.time, 3), *slots.fold(step.host_s), counts)
-    if step.device_s is not None:
-        entry.device_us, entry.device_wait_us = slots.fold(step.device_s)
-    return msgspec.json.encode(entry) + b"\n"
 
 
 class _RecordFile:

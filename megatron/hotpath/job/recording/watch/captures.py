@@ -19,9 +19,14 @@ from megatron.hotpath.job.step import phases
 class Captures(phases.Listener):
     order = phases.Order.CAPTURE
 
-    def __init__(self, watchdog: Watchdog, conflict: Callable[[Request], str]) -> None:
+    def __init__(
+        self,
+        watchdog: Watchdog,
+        conflict: Callable[[Request], str],
+        model: Callable[[], list[Any]] = list,
+    ) -> None:
         """`conflict` says why this job cannot take a capture, if it cannot."""
-        self._watchdog, self._conflict = watchdog, conflict
+        self._watchdog, self._conflict, self._model = watchdog, conflict, model
         self._path = watchdog.directory / pulse.FOLDER / request.FILE_NAME
         self._known: bytes | None = None
         self._warned = False
@@ -92,6 +97,14 @@ class Captures(phases.Listener):
             from megatron.hotpath.job.recording.audit.window import AuditWindow
 
             return AuditWindow(steps, deliver=lambda lines: self._answer(asked, audit=lines))
+        if asked.kind == "modules":
+            from megatron.hotpath.job.recording.modules import ModuleWindow
+
+            return ModuleWindow(
+                steps,
+                self._model(),
+                lambda rows: self._answer(asked, modules=[request.Module(*row) for row in rows]),
+            )
         from megatron.hotpath.job.recording.profiling import Profile, ProfileWindow
 
         folder = request.results_of(self._watchdog.directory, asked)

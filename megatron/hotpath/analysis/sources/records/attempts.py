@@ -1,0 +1,136 @@
+"""Groups the ranks' parts into a job's attempts, and chooses those that belong in one report."""
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from megatron.hotpath.analysis.sources.records.rank_file import Part, RankFile
+from megatron.hotpath.base.errors import UsageError
+from megatron.hotpath.base.text import counted, name_numbers
+from megatron.hotpath.formats.record import Start
+
+_TOO_FEW_STEPS = 4  # to judge, after the warm-up
+_APART_SECONDS = 600
+# Settings that change how long a step should take.
+_SHAPING = re.compile(
+    "parallel|batch_size|seq_length|recompute|num_layers|hidden_size|experts|cuda_graph|fp8|overlap"
+)
+
+
+@dataclass(eq=False)
+class Attempt:
+    parts: list[Part]  # by rank
+    number: int = 0  # from 1, oldest first
+
+    @property
+    def start(self) -> Start:
+        return self.parts[0].start
+
+    @cached_property
+    def steps(self) -> int:
+        return max(part.recorded for part in self.parts)
+
+    @cached_property
+    def last_step(self) -> int:
+        return max(part.last_step for part in self.parts)
+
+    @property
+    def in_window(self) -> bool:
+        return any(part.steps for part in self.parts)
+
+    def is_laid_out_as(self, other: "Attempt") -> bool:
+        """A rank's work is then the same in both. What only one of them tells is not compared."""
+        ours, theirs = self._layout, other._layout
+        return all(ours[key] == theirs[key] for key in ours.keys() & theirs.keys())
+
+    @cached_property
+    def _layout(self) -> dict[Hashable, object]:
+        start = self.start
+        layout: dict[Hashable, object] = {"size": (start.world_size, start.stages)}
+        layout |= {p.start.rank: (p.start.stage, p.start.tensor_rank) for p in self.parts}
+        layout |= {name: value for name, value in start.settings.items() if _SHAPING.search(name)}
+        return layout | ({"model": (start.gpu, start.chunks, start.layers)} if start.layers else {})
+
+
+def group(files: Sequence[RankFile]) -> list[Attempt]:
+    alike: dict[Hashable, dict[int, list[Part]]] = defaultdict(lambda: defaultdict(list))
+    for part in (part for file in files for part in file.parts):
+        start = part.start
+        alike[start.world_size, start.stages, start.first_step, start.job][start.rank].append(part)
+    attempts = [attempt for ranks in alike.values() for attempt in _by_time(ranks)]
+    attempts.sort(key=lambda attempt: attempt.start.time)
+    for number, attempt in enumerate(attempts, 1):
+        attempt.number = number
+    return attempts
+
+
+def _by_time(ranks: dict[int, list[Part]]) -> list[Attempt]:
+    """Clocks differ between hosts, so times decide only for a rank that missed an attempt."""
+    times = [part.start.time for part in max(ranks.values(), key=len)]
+    found: list[dict[int, Part]] = [{} for _ in times]
+    for rank, parts in sorted(ranks.items()):
+        for index, part in enumerate(parts):
+            distances = [abs(time - part.start.time) for time in times]
+            found[index if len(parts) == len(times) else distances.index(min(distances))][rank] = (
+                part
+            )
+    return [Attempt(list(parts.values())) for parts in found]
+
+
+def choose(attempts: Sequence[Attempt], number: int | None, warnings: list[str]) -> list[Attempt]:
+    """Oldest first. Without a number: the newest with steps, and those that it carries on from."""
+    if number is not None:
+        if not 1 <= number <= len(attempts):
+            raise UsageError(f"no attempt {number}: there is only {_named(attempts)}")
+        chosen = [attempts[number - 1]]
+    else:
+        chosen = _newest_line(attempts, warnings)
+    for attempt in chosen:
+        times = [part.start.time for part in attempt.parts]
+        if (apart := max(times) - min(times)) > _APART_SECONDS:
+            warnings.append(
+                f"The ranks of attempt {attempt.number} began {apart / 60:,.0f} minutes apart. "
+                "Either their clocks differ, or these files are of two jobs."
+            )
+    return chosen
+
+
+def _newest_line(attempts: Sequence[Attempt], warnings: list[str]) -> list[Attempt]:
+    chosen: list[Attempt] = []
+    left_out: dict[str, list[Attempt]] = defaultdict(list)
+    usable = [attempt for attempt in attempts if attempt.in_window]
+    for index, attempt in reversed(list(enumerate(usable))):
+        why = _too_short(attempt, usable[:index]) or (chosen and _unlike(attempt, chosen[0]))
+        left_out[why].append(attempt) if why else chosen.insert(0, attempt)
+    for why, some in left_out.items():
+        warnings.append(f"Left out: {_named(some)}, {why}. Use --attempt {some[0].number}.")
+    if chosen and not attempts[-1].steps:
+        warnings.append(f"Attempt {len(attempts)} has begun, and has finished no step.")
+    return chosen or [attempts[-1]]
+
+
+def _too_short(attempt: Attempt, earlier: Sequence[Attempt]) -> str:
+    """A restart that died must not hide the attempt before it."""
+    before = next((each for each in reversed(earlier) if each.steps > _TOO_FEW_STEPS), None)
+    if attempt.steps > _TOO_FEW_STEPS or before is None:
+        return ""
+    if before.last_step > attempt.last_step or _unlike(before, attempt):
+        return f"with only {counted(attempt.steps, 'step')}"
+    return ""
+
+
+def _unlike(earlier: Attempt, later: Attempt) -> str:
+    same_rank = earlier.start.rank == later.start.rank
+    if same_rank and earlier.parts[0].last_time > later.start.time:
+        return "which ran at the same time: two jobs share this folder"
+    if not earlier.is_laid_out_as(later):
+        return "with another number of ranks, layout or batch"
+    if later.start.first_step == 1:
+        return "after which the run began anew: two jobs share this folder, or none was saved"
+    return ""
+
+
+def _named(attempts: Sequence[Attempt]) -> str:
+    return name_numbers("attempt", (attempt.number for attempt in attempts))

@@ -1,0 +1,57 @@
+"""From each rank's steps, to grids of ranks by steps."""
+
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron.hotpath.analysis.sources.records.rank_file import EXTRAS, WIDTH, Part
+from megatron.hotpath.analysis.sources.records.run import Batch
+from megatron.hotpath.analysis.steps import Grid, quantile
+from megatron.hotpath.formats.phases import PHASES
+from megatron.hotpath.formats.record import COUNTS
+from megatron.hotpath.formats.schedule import Schedule
+
+type Numbers = NDArray[np.int64]
+type Numbered = tuple[Part, Numbers]  # with the numbers of its steps; -1 for one that was redone
+
+_MICROBATCHES = 3 * len(PHASES) + COUNTS.index("microbatches")
+_PASSES = WIDTH - len(EXTRAS) + EXTRAS.index("passes")
+_MOST_PASSES = 1 << 14  # more than that is a damaged figure, and would take hours to replay
+
+
+def line_up(ranks: Sequence[Sequence[Numbered]], steps: Numbers) -> tuple[Grid, list[Batch]]:
+    """WIDTH grids, and the passes. It empties the parts as it goes."""
+    by_rank = np.empty((len(ranks), WIDTH, len(steps)), np.float32)  # so pages fill as parts empty
+    found = []
+    for row, parts in enumerate(ranks):
+        by_rank[row] = np.nan
+        for part, numbers in parts:
+            values, kept = part.take_rows(), np.isin(numbers, steps)
+            columns = np.searchsorted(steps, numbers[kept])
+            by_rank[row][:, columns] = values[kept].T
+            sizes = 2 * values[:, _PASSES].astype(np.intp)
+            found.append((row, part, columns, (sizes.cumsum() - sizes)[kept], sizes[kept]))
+    figures = by_rank.swapaxes(0, 1)
+
+    start = ranks[0][-1][0].start
+    chunks = min(start.chunks, _MOST_PASSES)
+    counts = quantile(figures[_MICROBATCHES], 0.5, axis=0).clip(1, _MOST_PASSES // chunks)
+    batches = []
+    for count in np.unique(counts):
+        schedule = Schedule(start.stages, int(count), chunks, start.chunk_group)
+        columns = np.flatnonzero(counts == count)
+        told = (figures[_PASSES][:, columns] == schedule.passes).any()
+        shape = 2, schedule.passes, len(ranks), len(columns)
+        batches.append(Batch(schedule, columns, np.zeros(shape, np.float32) if told else None))
+
+    for row, part, columns, offsets, sizes in found:
+        flat, part.passes = np.frombuffer(part.passes, np.float32), array("f")
+        for schedule, wanted, passes in batches:
+            if passes is not None:
+                fits = (sizes == 2 * schedule.passes) & np.isin(columns, wanted)
+                us = flat[offsets[fits] + np.arange(2 * schedule.passes)[:, None]].clip(0)
+                places = np.searchsorted(wanted, columns[fits])
+                passes[:, :, row, places] = us.reshape(2, schedule.passes, -1) / 1000
+    return figures, sorted(batches, key=lambda batch: batch.columns[-1])
