@@ -65,7 +65,7 @@ def test_a_graph_of_the_whole_step(tmp_path, layers, more):
     record = load_run(tmp_path / "patched/tb", range(5, 8))
     assert record.on_device and (record.counts["microbatches"] == 4).all()
     assert (record.phase_ms["forward"] > 0).all() and (record.wait_ms["gate"] > 0).all()
-    assert any("Backward counts as forward" in warning for warning in diagnose(record)[1])
+    assert any("Backward counts as forward" in warning for warning in diagnose(record).warnings)
 
 
 @pytest.mark.parametrize("layers", gpu.LAYERS)

@@ -23,7 +23,7 @@ from megatron.hotpath.job.hosts.host import Host
 from megatron.hotpath.job.recording import clock
 from megatron.hotpath.job.recording.modules import layers_of
 
-# A fixed list, since an environment holds secrets. docs/record.md has it too.
+# A fixed list, since an environment holds secrets.
 VARIABLES = """
     CUDA_DEVICE_MAX_CONNECTIONS CUDA_LAUNCH_BLOCKING CUDA_MODULE_LOADING OMP_NUM_THREADS
     PYTORCH_ALLOC_CONF PYTORCH_CUDA_ALLOC_CONF
