@@ -45,7 +45,8 @@ def test_a_resumed_run_is_profiled_and_recorded_under_its_own_steps(tmp_path, ve
         f"Megatron Core {version}" in resumed.output and "[hotpath] warning" not in resumed.output
     )
     run = load_run(tmp_path / "tb")
-    assert [*run.warm_up, *run.steps] == [3, 4, 5, 6]
+    assert sorted([*run.warm_up, *run.steps, *run.watched]) == [3, 4, 5, 6]
+    assert (run.counts["tokens"] == 8 * 64).all() and run.counts["mega_operations"].max() > 0
     trace = json.loads(gzip.decompress((tmp_path / "torch_profile/rank-0.json.gz").read_bytes()))
     steps = [event["name"] for event in trace["traceEvents"] if "ProfilerStep" in event["name"]]
     assert steps == ["ProfilerStep#3", "ProfilerStep#4"]

@@ -12,6 +12,7 @@ from tests import jobs, venvs
 
 RELEASED = "c27e2d7"
 CORE = "0.19.2"  # the newest that it ran on
+JUDGED = ("findings", "next")
 FLAGS = [*jobs.SMALL, "--train-iters", 8, "--tensorboard-dir", "tb"]
 
 
@@ -47,9 +48,9 @@ def old_job(released):
 
 
 def within(old, new):
-    """Documents may gain keys, and advice may be reworded."""
+    """Documents may gain keys. What is made of the figures may improve, but keeps its keys."""
     if isinstance(old, dict):
-        return all(k in new and (k == "advice" or within(v, new[k])) for k, v in old.items())
+        return all(k in new and (k in JUDGED or within(v, new[k])) for k, v in old.items())
     if isinstance(old, list):
         return len(old) == len(new) and all(map(within, old, new))
     return old == new
@@ -66,6 +67,8 @@ def test_its_record_and_traces_give_the_documents_that_they_gave(released, old_j
         for root in (released, jobs.ROOT)
     )
     assert old["format"] == 1 and within(old, new)
+    keys = {"cause", "ranks", "ms_per_step", "evidence", "advice"}
+    assert all(keys <= finding.keys() for finding in new.get("findings", ()))
 
 
 def test_its_checkpoint_resumes_and_its_record_goes_on(old_job, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import statistics
 import time
 
 import pytest
@@ -13,6 +14,7 @@ from megatron.hotpath.job.recording.clock import device_clock
 from megatron.hotpath.job.recording.region import region, timers
 from tests import jobs
 from tests.gpu_tests import gpu
+from tests.hanging import look, wait_until
 from tests.printed import audit, pair, tables
 from tests.recorded_steps import lines, ms, recording, step, within
 
@@ -123,3 +125,33 @@ def test_a_job_is_recorded_in_device_time(tmp_path, capsys, layers):
     finding = result["findings"][0]
     assert finding["cause"] == "file_io"
     assert finding["ms_per_step"] == pytest.approx(sum(planted.values()) / 18, rel=0.25)
+
+
+def test_a_running_job_gives_its_speed_memory_and_layers(tmp_path, capsys):
+    def ask(verb, *words):
+        assert main([verb, str(tmp_path / "run"), *map(str, words), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    def capture(_):
+        wait_until(lambda: (look(tmp_path).get("step") or 0) > 12)
+        found.update(ask("capture", "modules"))
+        return True
+
+    flags = [*jobs.SMALL, "--train-iters", 2000, "--hotpath-dir", "run", "--log-throughput"]
+    # Wide enough for the log's one decimal of a TFLOP/s, and for any GPU still too quick.
+    flags += ["--hidden-size", 1024, "--seq-length", 256, "--max-position-embeddings", 256]
+    found = {}
+    job = gpu.run(tmp_path, *flags, values=False, layers="engine", meanwhile=capture)
+    report = ask("report", "--steps", "4-11", "--peak-tflops", 100)
+    logged = job.logged("throughput per GPU (TFLOP/s/GPU)")
+    mean = statistics.harmonic_mean(float(logged[step]) for step in range(4, 12))
+    assert report["tflops_per_gpu"] == pytest.approx(mean, rel=0.1)
+    assert report["mfu"] == pytest.approx(report["tflops_per_gpu"] / 100)
+    assert "launch_bound" in [finding["cause"] for finding in report["findings"]]
+    (memory,) = report["memory"]
+    weights = 4 * 12 * 1024**2 * 2
+    assert weights < memory["allocated"] <= memory["reserved"] < memory["total"]
+    assert 0 < memory["headroom"] <= memory["total"] - memory["reserved"]
+    parts = {(each["layer"], each["part"]): each for each in found["answers"][0]["modules"]}
+    assert all(parts[2, "mlp"][key] > 0 for key in ("forward_ms", "backward_ms"))
+    assert parts[2, "mlp"]["activation_bytes"] >= 256 * 4096 * 2

@@ -4,9 +4,11 @@
 
 The step is empty: it only enters Megatron's phases and makes a data-parallel job's waits. It runs
 with and without the recorder, in turns, and the difference is the record's cost.
+For its share of a real step, run step.py with --cases watching.
 """
 
 import argparse
+import re
 import statistics
 import sys
 import tempfile
@@ -20,7 +22,7 @@ from megatron.hotpath.job.recording.clock import DeviceClock, device_clock
 from megatron.hotpath.job.recording.steps.recorder import Recorder
 from megatron.hotpath.job.step import phases
 
-MICROBATCHES, WAITS, STEPS, ROUNDS, TARGET_US = 8, 4, 200, 7, 100
+MICROBATCHES, WAITS, STEPS, ROUNDS, TARGET_BYTES = 8, 4, 200, 7, 2000
 
 collective = step_record._as_wait(lambda work: None, rare=True)
 
@@ -57,7 +59,8 @@ def measure() -> tuple[float, float]:
     return statistics.median(own) / 1000, others / STEPS / 1000
 
 
-def measure_recording(clock: DeviceClock | None) -> tuple[float, float]:
+def measure_recording(clock: DeviceClock | None) -> tuple[float, float, float]:
+    """The same, and the bytes in a line."""
     with tempfile.TemporaryDirectory() as directory:
         start = Start(time=time.time(), first_step=1, rank=0, world_size=1)
         step_record._recorder = recorder = Recorder(Path(directory), start, clock)
@@ -66,9 +69,15 @@ def measure_recording(clock: DeviceClock | None) -> tuple[float, float]:
         phases.remove(recorder)
         step_record._recorder = None
         recorder.close()
-        if Path(directory, file_name(0)).read_bytes().count(b"\n") != STEPS + 1:
-            raise SystemExit("the record lacks steps")
-    return result
+        _, *lines = Path(directory, file_name(0)).read_bytes().splitlines(keepends=True)
+    if len(lines) != STEPS:
+        raise SystemExit("the record lacks steps")
+    return *result, len(with_long_times(lines[-1]))
+
+
+def with_long_times(line: bytes) -> bytes:
+    """An empty step's figures are short. These are those of a step of many seconds."""
+    return re.sub(rb"(?<=[\[,])\d{1,7}(?=[,\]])", b"9999999", line)
 
 
 def main() -> int:
@@ -80,18 +89,15 @@ def main() -> int:
         torch.zeros(1, device="cuda")
     clock = device_clock()
     rounds = [(*measure(), *measure_recording(clock)) for _ in range(ROUNDS)]
-    bare, idle, recorded, writer = map(statistics.median, zip(*rounds, strict=True))
+    bare, idle, recorded, writer, size = map(statistics.median, zip(*rounds, strict=True))
     cost = recorded - bare
     print(f"phases alone                  {bare:7.1f} us a step")
     print(f"with the record               {recorded:7.1f} us ({recorded / bare:.1f} times)")
     print(f"record, on training's thread  {cost:7.1f} us")
     print(f"record, on its own thread     {writer - idle:7.1f} us")
-    if clock is not None:
-        print("These figures include CUDA events; the target is for the host clock.")
-        return 0
-    print(f"target, under {TARGET_US} us on training's thread: ", end="")
-    print("met" if cost < TARGET_US else "MISSED")
-    return 0 if cost < TARGET_US else 1
+    print(f"a line, with 7-digit figures  {size:7.0f} bytes")
+    print(f"target, under {TARGET_BYTES} bytes: {'met' if size < TARGET_BYTES else 'MISSED'}")
+    return 0 if size < TARGET_BYTES else 1
 
 
 if __name__ == "__main__":

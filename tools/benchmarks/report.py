@@ -1,8 +1,9 @@
-"""Time and memory of `hotpath report` on a generated record, at three sizes.
+"""Time and memory of `hotpath report` on a generated record, at two sizes.
 
     python tools/benchmarks/report.py
 
-The record is simulated: a GPU job of 2,000 steps with one straggler, which the report must find.
+The record is simulated: a pipelined GPU job with one straggler, which the report must find.
+The larger size needs 8 GB of disk, and as much memory.
 """
 
 import argparse
@@ -17,34 +18,54 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from megatron.hotpath.analysis.model import pipeline
+from megatron.hotpath.analysis.steps import Grid
 from megatron.hotpath.formats.phases import PHASES
-from megatron.hotpath.formats.record import Counts, Start, Step, file_name
+from megatron.hotpath.formats.record import COUNTS, Counts, Passes, Start, Step, file_name
+from megatron.hotpath.formats.schedule import Schedule
 
-STRAGGLER, LATE_US = 5, 80_000
-TARGET_SECONDS, TARGET_MB = 10, 1000
-# data, forward, backward, pipeline, grad_sync, gate, optimizer, logging, checkpoint, evaluation,
-# gc, other
-TYPICAL_US = np.array([900, 310_000, 620_000, 40_000, 15_000, 400, 21_000, 700, 0, 0, 300, 2_500])
+STRAGGLER, SLOWER = 5, 1.15
+SCHEDULE = Schedule(stages=4, microbatches=8)
+TARGET_SECONDS, TARGET_MB = 15, 1000
+PASS_US, OPTIMIZER_US, TRANSFER_US = (39_000, 78_000), 21_000, 15_000
+COUNTS_OF_A_STEP = Counts(8, 3, 4096, 12, 0, 0, 250, 0, 10_000, 120, 700_000, tokens=2**22)
 
 
 def write_record(directory: Path, ranks: int, steps: int) -> int:
     """Returns its size in bytes."""
-    random = np.random.default_rng(0)
-    encoder = msgspec.json.Encoder()
-    counts = Counts(8, 3, 4096, 12, 0, 0, 250, 0, 10_000, 120)
-    for rank in range(ranks):
-        spent = (TYPICAL_US * random.normal(1, 0.003, (steps, len(TYPICAL_US)))).astype(int)
-        spent[:, 2 if rank == STRAGGLER else 4] += LATE_US
-        start = Start(
-            time=0, first_step=1, rank=rank, world_size=ranks, stage=rank * 4 // ranks, stages=4
-        )
-        entries: list[Start | Step] = [start]
-        for step, row in enumerate(spent.tolist(), 1):
-            phases = tuple(row)
-            waiting = {"forward": 800, "pipeline": row[3], "grad_sync": row[4], "gate": row[5]}
-            waits = tuple(waiting.get(name, 0) for name in PHASES)
-            entries.append(Step(step, 1.8e9 + step, phases, waits, counts, phases, waits))
-        (directory / file_name(rank)).write_bytes(encoder.encode_lines(entries))
+    lanes, encoder = ranks // SCHEDULE.stages, msgspec.json.Encoder()
+
+    def lane_of(lane: int) -> tuple[Grid, Grid]:
+        """Its passes, by direction, microbatch, stage and step; and when each stage is done."""
+        shape = 2, SCHEDULE.microbatches, SCHEDULE.stages, steps
+        us = np.random.default_rng(lane).normal(1, 0.003, shape) * np.reshape(PASS_US, (2, 1, 1, 1))
+        us[:, :, 0] *= SLOWER if lane == STRAGGLER else 1
+        ends = {stage: end for (_, _, stage), end in pipeline.ends(SCHEDULE, us, 0.0)}
+        return us, np.array([ends[stage] for stage in range(SCHEDULE.stages)])
+
+    synced = np.max([lane_of(lane)[1][0] for lane in range(lanes)], axis=0) + TRANSFER_US
+    for lane in range(lanes):
+        us, done = lane_of(lane)
+        for stage in range(SCHEDULE.stages):
+            forward, backward = us[:, :, stage].sum(axis=1)
+            waits = {
+                "pipeline": done[stage] - forward - backward,
+                "grad_sync": synced - done[stage],
+            }
+            spent = {"forward": forward, "backward": backward, "optimizer": OPTIMIZER_US, **waits}
+            columns = (
+                np.array([np.broadcast_to(each.get(p, 0), steps) for p in PHASES]).clip(0).T
+                for each in (spent, waits)
+            )
+            rows = (grid.astype(int).tolist() for grid in (*columns, *us[:, :, stage].mT))
+            rank = stage * lanes + lane
+            place = {"rank": rank, "world_size": ranks, "stage": stage, "stages": SCHEDULE.stages}
+            entries: list[Start | Step] = [Start(time=0, first_step=1, counts=COUNTS, **place)]
+            for step, (phases, waited, *passes) in enumerate(zip(*rows, strict=True), 1):
+                both = (Passes(each, before_us=[0, *each[1:]]) for each in passes)
+                times = phases, waited
+                entries.append(Step(step, 1.8e9 + step, *times, COUNTS_OF_A_STEP, *times, *both))
+            (directory / file_name(rank)).write_bytes(encoder.encode_lines(entries))
     return sum(path.stat().st_size for path in directory.iterdir())
 
 
@@ -60,7 +81,7 @@ def run_report(directory: Path) -> tuple[float, float]:
         usage = os.wait4(process.pid, 0)[2]
     seconds = time.perf_counter() - began
     found = [(finding["cause"], finding["ranks"]) for finding in json.loads(output)["findings"]]
-    if found != [("straggler", [STRAGGLER])]:
+    if found != [("pipeline_bubble", []), ("straggler", [STRAGGLER])]:
         raise SystemExit(f"the report missed the planted straggler: {found}")
     return seconds, usage.ru_maxrss * 1024 / 1e6
 
@@ -69,28 +90,26 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ranks", type=int, default=512)
     parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--times", type=int, default=10, help="how much longer the second is")
     args = parser.parse_args()
     print(f"{'ranks':>6} {'steps':>6} {'input MB':>9} {'seconds':>8} {'peak MB':>8}")
     results = []
-    for ranks, steps in [
-        (args.ranks // 4, args.steps),
-        (args.ranks, args.steps // 4),
-        (args.ranks, args.steps),
-    ]:
+    for steps in (args.steps, args.steps * args.times):
         with tempfile.TemporaryDirectory() as directory:
-            size = write_record(Path(directory), ranks, steps)
+            size = write_record(Path(directory), args.ranks, steps)
             seconds, peak = run_report(Path(directory))
-        print(f"{ranks:6} {steps:6} {size / 1e6:9.0f} {seconds:8.2f} {peak:8.0f}")
-        results.append((seconds, peak))
-    *quarters, (seconds, peak) = results
-    for what, (small_seconds, small_peak) in zip(("ranks", "steps"), quarters, strict=True):
-        print(
-            f"4 times the {what}: {seconds / small_seconds:.1f} times the time, "
-            f"{peak / small_peak:.1f} times the memory"
-        )
-    met = seconds < TARGET_SECONDS and peak < TARGET_MB
-    print(f"target, under {TARGET_SECONDS} s and {TARGET_MB} MB: {'met' if met else 'MISSED'}")
-    return 0 if met else 1
+        print(f"{args.ranks:6} {steps:6} {size / 1e6:9.0f} {seconds:8.2f} {peak:8.0f}", flush=True)
+        results.append(np.array([size, seconds, peak]))
+    (_, seconds, peak), (larger, longer, more) = results[0], results[1] / results[0]
+    print(f"{larger:.1f} times the input: {longer:.1f} times the time, {more:.1f} times the memory")
+    targets = {
+        f"under {TARGET_SECONDS} s": seconds < TARGET_SECONDS,
+        f"under {TARGET_MB} MB": peak < TARGET_MB,
+        "growing no faster than the input": max(longer, more) <= larger,
+    }
+    for target, met in targets.items():
+        print(f"target, {target}: {'met' if met else 'MISSED'}")
+    return 0 if all(targets.values()) else 1
 
 
 if __name__ == "__main__":

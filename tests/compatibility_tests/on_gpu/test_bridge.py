@@ -74,6 +74,7 @@ def test_the_report_names_the_straggler(patched, capsys):
     first = json.loads(capsys.readouterr().out)["findings"][0]
     assert (first["cause"], first["ranks"]) == ("straggler", [1])
     record = load_run(patched.folder / "tb")
+    assert (record.counts["tokens"] > 0).all() and (record.counts["mega_operations"] > 0).all()
     for phase, step in (("checkpoint", 9), ("evaluation", 12)):
         assert (record.host_ms[phase][0] > 0).tolist() == [s == step for s in record.steps]
 

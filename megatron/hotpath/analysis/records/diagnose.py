@@ -90,7 +90,7 @@ def diagnose(run: Run) -> Diagnosis:
     pipelines = Pipelines(model) if model.pipelined else None
     predictions = pipelines.predictions() if pipelines else []
     _cure_ranks(accounts)
-    _cure_balance(accounts, predictions)
+    noise_ms = _cure_balance(accounts, predictions)
 
     if "uneven_work" in accounts.findings:  # then whole steps differ in their work too
         change_ms = float(np.quantile(abs(np.diff(accounts.step_ms)), 0.25))
@@ -102,7 +102,8 @@ def diagnose(run: Run) -> Diagnosis:
             suspect, suspect.cure, finding=suspect.sure or suspect.cure.mean() >= floors.cost
         )
     accounts.budget["evaluation"] = float(mean(run.phase_ms["evaluation"], axis=0).mean())
-    budget = {"ideal": shared.ideal_ms()} | {k: ms for k, ms in accounts.budget.items() if ms}
+    ideal_ms = shared.ideal_ms() + noise_ms + _usual_miss_ms(model, floors)
+    budget = {"ideal": ideal_ms} | {cause: ms for cause, ms in accounts.budget.items() if ms}
     budget["unexplained"] = float(mean(run.total_ms, axis=0).mean()) - sum(budget.values())
 
     findings = [*accounts.findings.values(), *built_in.exposed_comm(model)]
@@ -137,8 +138,8 @@ def _cure_ranks(accounts: _Accounts) -> None:
         )
 
 
-def _cure_balance(accounts: _Accounts, predictions: list[Prediction]) -> None:
-    """Below their floors these are noise: they are cured for the ideal step, but not booked."""
+def _cure_balance(accounts: _Accounts, predictions: list[Prediction]) -> float:
+    """Returns the unevenness that is below its floor. Any job has some, so the ideal step does."""
     model, floors = accounts.model, accounts.floors
     run = model.run
     gained = accounts.cure(uneven := balance.uneven_work(model, accounts.work))
@@ -147,13 +148,25 @@ def _cure_balance(accounts: _Accounts, predictions: list[Prediction]) -> None:
         gained_anyway = gained - (worst(queued) - mean(queued, axis=0))
     else:
         gained_anyway = gained
+    noise_ms = 0.0
     without_hiccups = np.sort(gained_anyway)[: 1 - RECURRING]
     if len(without_hiccups) and without_hiccups.mean() >= floors.uneven:
         accounts.book(uneven, gained)
+    else:
+        noise_ms = float(np.clip(np.median(gained), 0, floors.uneven))
     if len(set(model.layout.stages)) > 1:
         gained = accounts.cure(stages := balance.stage_imbalance(model, accounts.work, predictions))
         if len(gained) >= RECURRING and gained.mean() >= floors.steady / 2:
             accounts.book(stages, gained)
+        else:
+            noise_ms += float(np.clip(np.median(gained), 0, floors.steady / 2))
+    return noise_ms
+
+
+def _usual_miss_ms(model: Model, floors: Floors) -> float:
+    """By how much the replay falls short of a real step. It would miss the ideal one alike."""
+    miss = float(np.median(mean(model.run.ordinary_ms, axis=0) - model.replayed))
+    return miss if miss < floors.left_over else 0.0
 
 
 def _busy_machine_ms(run: Run) -> float:

@@ -69,6 +69,12 @@ class Lateness:
         self.model, self.run, self.floors = model, model.run, floors
         self.stages, self.everyone = model.layout.stages, [0] * len(model.run.ranks)
         self.queued = self._beyond_peers(self.run.counts["cpu_wait_us"] / 1000)
+        counts, roles, sizes = self.run.counts, self.run.roles, Counter(self.run.roles)
+        self.alone = np.array([sizes[role] == 1 for role in roles])[:, None]
+        self.extra = {
+            name: counts[name] - np.where(self.alone, 0, peer_baseline(counts[name], roles))
+            for name in (*host_trouble.ORDINARY, "major_faults")
+        }
 
     def suspects(self) -> Iterator[Suspect]:
         ms, run, floors = self.model.work.ms, self.run, self.floors
@@ -76,11 +82,17 @@ class Lateness:
         behind = computing - peer_baseline(computing, self.stages)
         behind += ms["loop"] - peer_baseline(ms["loop"], self.everyone)
         late = its_own(behind, 0.0, self.stages, floors)
+        # A delay with a plain cause is not that rank's turn at work that moves.
+        retried = run.counts["allocator_retries"] > 0
+        plain = (behind >= floors.burst) & (retried | host_trouble.in_bulk(run, self.extra))
+        if plain.any():
+            late, behind = np.where(plain, behind, late), np.where(plain, 0, behind)
+            late = np.fmax(late, its_own(behind, 0.0, self.stages, floors))
         if not late.any():
             return
         beyond_queueing = its_own(behind, self.queued, self.stages, floors)
         signs: dict[Cause, Mask] = {
-            "allocator": run.counts["allocator_retries"] > 0,
+            "allocator": retried,
             "file_io": self._makes_file_calls(late),
             "cpu_contention": self._queues(late),
         }
@@ -112,12 +124,7 @@ class Lateness:
         return marked & self._explains(self.queued, 1.5, np.where(late > 0, self.floors.steady, 0))
 
     def _makes_file_calls(self, late: Grid) -> Mask:
-        run, sizes = self.run, Counter(self.run.roles)
-        alone = np.array([sizes[role] == 1 for role in run.roles])[:, None]
-        extra = {
-            name: run.counts[name] - np.where(alone, 0, peer_baseline(run.counts[name], run.roles))
-            for name in (*host_trouble.ORDINARY, "major_faults")
-        }
+        run, extra, alone = self.run, self.extra, self.alone
         # On a network file system one small call can take any time: it counts if it comes with
         # nearly every delay. A line in the log does that too, but seldom begins a new page.
         faithful = [

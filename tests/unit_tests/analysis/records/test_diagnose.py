@@ -235,3 +235,14 @@ def test_waiting_for_a_missing_rank_is_not_blamed_on_the_network(tmp_path):
 
 def test_retries_whose_cost_cannot_be_told_are_still_named(tmp_path):
     assert found(tmp_path, on(ALL, allocator_retries=2)) == [("allocator", ALL, None)]
+
+
+def test_a_rank_that_reads_does_not_excuse_another_that_is_as_late(tmp_path):
+    faults = both(
+        on([1], range(20, 25), backward=400),
+        on([0], range(35, 40), backward=400, read_bytes=90 * MB),
+    )
+    assert sorted(found(tmp_path, faults, ranks=2)) == [
+        ("file_io", [0], about(50)),
+        ("straggler", [1], about(50)),
+    ]

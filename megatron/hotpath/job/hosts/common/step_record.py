@@ -29,7 +29,8 @@ class _Progress:
 
     def __init__(self, host: Host, recorder: "Recorder") -> None:
         self._recorder = recorder
-        self._length = host.setting("model", "seq_length", 0)
+        # From Core 0.21, the model's is that of its position embeddings.
+        self._length = host.setting("dataset", "seq_length", host.setting("model", "seq_length", 0))
         self._operations: float | None = None  # so far
         self._other_bytes = 0
 
