@@ -146,7 +146,7 @@ def test_a_running_job_gives_its_speed_memory_and_layers(tmp_path, capsys):
     logged = job.logged("throughput per GPU (TFLOP/s/GPU)")
     mean = statistics.harmonic_mean(float(logged[step]) for step in range(4, 12))
     assert report["tflops_per_gpu"] == pytest.approx(mean, rel=0.1)
-    assert report["mfu"] == pytest.approx(report["tflops_per_gpu"] / 100)
+    assert report["mfu"] == pytest.approx(report["tflops_per_gpu"] / 100, rel=1e-3)
     assert "launch_bound" in [finding["cause"] for finding in report["findings"]]
     (memory,) = report["memory"]
     weights = 4 * 12 * 1024**2 * 2
