@@ -15,6 +15,7 @@ from megatron.hotpath.analysis.records.suspects import Suspect, phase_name, rank
 from megatron.hotpath.analysis.steps import Grid, Mask, Series, mean, quantile, rolling_sum, worst
 
 _NEARBY = 5
+_TICK_MS = 10  # of the kernel's clock. One or two fall to the kernel by chance
 
 
 class SharedWaste:
@@ -83,20 +84,22 @@ class SharedWaste:
         kernel, step, loop = (
             rolling_sum(ms, _NEARBY) for ms in (kernel_ms, self.step_ms, self.loop_ms)
         )
+        kernel = np.where(kernel > 2 * _TICK_MS, kernel, 0)
         writing = _typical(run.counts["dirtied_bytes"]) > 0
         in_the_loop = (self.loop_ms >= floors.left_over) & (writing | (kernel >= 0.1 * loop))
         if in_the_loop.mean() > 0.5:  # the kernel's clock is too coarse to clear the other steps
             in_the_loop = self.loop_ms >= floors.cost
         asleep_ms = _typical(self._asleep()) * (writing & felt)
         bulk = _typical(in_bulk.astype(np.float32)) > 0
-        steps = bulk | in_the_loop | felt & (kernel >= 0.1 * step) | (asleep_ms >= floors.left_over)
+        anywhere = bulk | felt & (kernel >= 0.1 * step) | (asleep_ms >= floors.left_over)
         # With one rank in each stage, none has a peer to be late against.
-        steps |= in_bulk.any(axis=0) & (len(run.ranks) == self.model.layout.stage_count)
-        if steps.sum() < 2:
+        anywhere |= in_bulk.any(axis=0) & (len(run.ranks) == self.model.layout.stage_count)
+        if (steps := anywhere | in_the_loop).sum() < 2:
             return None
         lost = np.fmax(kernel_ms + asleep_ms, (self.loop_ms - floors.cost) * in_the_loop) * steps
         basis = " With no other steps to compare, the cost is a lower bound."
         if (compared := self._beyond_other_steps(steps)) is not None:
+            compared = np.where(anywhere, compared, np.minimum(compared, self.loop_ms))
             lost, basis = np.fmax(compared, lost * felt), ""
         rows = in_bulk.any(axis=1) if in_bulk.any() else np.ones(len(run.ranks), bool)
         top = int(rows.argmax())
