@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from megatron.hotpath.analysis.records.diagnose import diagnose
+from megatron.hotpath.analysis.diagnosis.diagnose import diagnose
 from megatron.hotpath.analysis.sources.records.reader import load_run
 from tests import comparing, jobs
 from tests.comparing import CLIP, SAMPLES

@@ -6,7 +6,7 @@ import os
 import msgspec
 import pytest
 
-from megatron.hotpath.analysis.records.diagnose import diagnose
+from megatron.hotpath.analysis.diagnosis.diagnose import diagnose
 from megatron.hotpath.analysis.sources.records.reader import load_run
 from megatron.hotpath.base import numa
 from megatron.hotpath.doctor import problems

@@ -85,7 +85,7 @@ def _follow(directory: Path, args: argparse.Namespace) -> Document:
 
 def _latest_findings(directory: Path, step: int) -> list[Finding] | None:
     # Only now: numpy takes longer to import than a plain status takes.
-    from megatron.hotpath.analysis.records.diagnose import diagnose
+    from megatron.hotpath.analysis.diagnosis.diagnose import diagnose
     from megatron.hotpath.analysis.sources.records.reader import load_run
 
     with contextlib.suppress(UsageError):  # no step is recorded yet

@@ -9,7 +9,7 @@ import numpy as np
 from megatron.hotpath.analysis.model import pipeline
 from megatron.hotpath.analysis.model.layout import Layout
 from megatron.hotpath.analysis.model.work import Work, work_of
-from megatron.hotpath.analysis.sources.records.run import Batch, Run
+from megatron.hotpath.analysis.sources.run import Batch, Run
 from megatron.hotpath.analysis.steps import Grid, Series, members_of, quantile
 
 _AFTER_THE_PASSES = ("grad_sync", "gate", "optimizer", "logging", "other")

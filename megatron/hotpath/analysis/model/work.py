@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from megatron.hotpath.analysis.model.layout import Layout
-from megatron.hotpath.analysis.sources.records.run import Run
+from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.analysis.steps import Grid, Mask, peer_baseline, quantile, rolling_quantile
 
 # The parts of the model, and the record's phases in each.

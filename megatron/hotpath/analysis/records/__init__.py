@@ -1,1 +1,1 @@
-"""Findings from step records."""
+"""What only a step record tells: speed, memory, goodput and slow steps."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megatron.hotpath.analysis.sources.records.run import Run
+from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.analysis.steps import mean, worst
 
 # BF16 without sparsity, in TFLOP/s, from the makers' data sheets. The first that matches counts.

@@ -4,7 +4,7 @@ import numpy as np
 
 from megatron.hotpath.analysis.records.figures import throughput
 from megatron.hotpath.analysis.records.summary import overall
-from megatron.hotpath.analysis.sources.records.run import Run
+from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.analysis.step_times import StepTimes
 from megatron.hotpath.formats.record import Setting
 

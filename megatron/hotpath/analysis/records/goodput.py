@@ -6,7 +6,7 @@ import numpy as np
 
 from megatron.hotpath.analysis.sources.records.rank_file import Part
 from megatron.hotpath.analysis.sources.records.reader import WARM_UP_STEPS, timeline
-from megatron.hotpath.analysis.sources.records.run import Run
+from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.formats.phases import OCCASIONAL, PHASES
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from megatron.hotpath.analysis.sources.records.run import Run
+from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.formats import frames, pulse
 
 _decode = msgspec.json.Decoder(pulse.SlowStep).decode

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megatron.hotpath.analysis.sources.records.run import Run
+from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.analysis.steps import Grid, mean, quantile
 from megatron.hotpath.formats.phases import OCCASIONAL
 

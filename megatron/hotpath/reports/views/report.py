@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron.hotpath.analysis import hangs
+from megatron.hotpath.analysis.diagnosis.diagnose import Diagnosis, diagnose
 from megatron.hotpath.analysis.findings import Finding
 from megatron.hotpath.analysis.records import figures
-from megatron.hotpath.analysis.records.diagnose import Diagnosis, diagnose
 from megatron.hotpath.analysis.records.goodput import goodput
 from megatron.hotpath.analysis.records.slow_places import SlowPlace, slow_places
 from megatron.hotpath.analysis.records.summary import overall, slow_steps, summarise_phases
-from megatron.hotpath.analysis.sources.records.run import Run
+from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.base.text import counted, name_numbers
 from megatron.hotpath.liveness.culprits import Verdict
 from megatron.hotpath.reports import Document, HeatMap, Shares

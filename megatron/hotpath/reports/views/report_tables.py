@@ -3,13 +3,13 @@
 import datetime
 from collections.abc import Sequence
 
+from megatron.hotpath.analysis.diagnosis.diagnose import Diagnosis
 from megatron.hotpath.analysis.model.changes import Pipelines
-from megatron.hotpath.analysis.records.diagnose import Diagnosis
 from megatron.hotpath.analysis.records.figures import Memory
 from megatron.hotpath.analysis.records.goodput import Goodput
 from megatron.hotpath.analysis.records.slow_places import SlowPlace
 from megatron.hotpath.analysis.records.summary import PhaseSummary, SlowStep
-from megatron.hotpath.analysis.sources.records.run import Run
+from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.analysis.steps import mean
 from megatron.hotpath.base.text import name_numbers
 from megatron.hotpath.reports import StepChart, Table, Tracks

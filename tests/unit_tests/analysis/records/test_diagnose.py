@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from megatron.hotpath.analysis.records.diagnose import diagnose
+from megatron.hotpath.analysis.diagnosis.diagnose import diagnose
 from megatron.hotpath.analysis.sources.records.reader import load_run
 from tests.records import both, on, write
 

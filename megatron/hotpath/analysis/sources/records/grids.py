@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron.hotpath.analysis.sources.records.rank_file import EXTRAS, WIDTH, Part
-from megatron.hotpath.analysis.sources.records.run import Batch
+from megatron.hotpath.analysis.sources.run import Batch
 from megatron.hotpath.analysis.steps import Grid, quantile
 from megatron.hotpath.formats.phases import PHASES
 from megatron.hotpath.formats.record import COUNTS

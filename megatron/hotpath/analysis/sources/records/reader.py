@@ -12,7 +12,7 @@ from megatron.hotpath.analysis.sources.records import attempts
 from megatron.hotpath.analysis.sources.records.attempts import Attempt
 from megatron.hotpath.analysis.sources.records.grids import Numbered, Numbers, line_up
 from megatron.hotpath.analysis.sources.records.rank_file import Part, RankFile, read_rank_file
-from megatron.hotpath.analysis.sources.records.run import Run
+from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.base.errors import HotpathError, UsageError
 from megatron.hotpath.base.text import counted, name_numbers
 from megatron.hotpath.base.workers import WorkerDied, map_in_order, worker_count

@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from megatron.hotpath.analysis.diagnosis import balance, built_in, left_over, stalls, trends
+from megatron.hotpath.analysis.diagnosis.floors import RECURRING, Floors
+from megatron.hotpath.analysis.diagnosis.lateness import Lateness
+from megatron.hotpath.analysis.diagnosis.shared_waste import SharedWaste
+from megatron.hotpath.analysis.diagnosis.suspects import Suspect
 from megatron.hotpath.analysis.findings import Finding, costliest_first
 from megatron.hotpath.analysis.model.changes import Pipelines, Prediction
 from megatron.hotpath.analysis.model.replay import Model
 from megatron.hotpath.analysis.model.work import Cure
-from megatron.hotpath.analysis.records import balance, built_in, left_over, stalls, trends
-from megatron.hotpath.analysis.records.floors import RECURRING, Floors
-from megatron.hotpath.analysis.records.lateness import Lateness
-from megatron.hotpath.analysis.records.shared_waste import SharedWaste
-from megatron.hotpath.analysis.records.suspects import Suspect
-from megatron.hotpath.analysis.sources.records.run import Run
+from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.analysis.steps import Series, mean, worst
 from megatron.hotpath.base import numa
 from megatron.hotpath.base.text import name_numbers

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from megatron.hotpath.analysis.sources.records.run import Run
+from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.analysis.steps import Grid, Mask, mean
 from megatron.hotpath.formats.advice import EXPANDABLE_SEGMENTS
 

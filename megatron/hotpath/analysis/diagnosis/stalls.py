@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from megatron.hotpath.analysis.diagnosis.floors import RECURRING, Floors
+from megatron.hotpath.analysis.diagnosis.lateness import its_own
+from megatron.hotpath.analysis.diagnosis.suspects import Suspect, ranks_of, when, who
 from megatron.hotpath.analysis.model.replay import Model
 from megatron.hotpath.analysis.model.work import Cure
-from megatron.hotpath.analysis.records.floors import RECURRING, Floors
-from megatron.hotpath.analysis.records.lateness import its_own
-from megatron.hotpath.analysis.records.suspects import Suspect, ranks_of, when, who
-from megatron.hotpath.analysis.sources.records.run import Run
+from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.analysis.steps import mean, peer_baseline, quantile, worst
 from megatron.hotpath.formats.advice import ASYNC_SAVE
 

@@ -10,12 +10,12 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
+from megatron.hotpath.analysis.diagnosis import host_trouble
+from megatron.hotpath.analysis.diagnosis.floors import RECURRING, Floors
+from megatron.hotpath.analysis.diagnosis.suspects import Suspect, phase_name, ranks_of, when, who
 from megatron.hotpath.analysis.findings import Cause
 from megatron.hotpath.analysis.model.replay import Model
 from megatron.hotpath.analysis.model.work import PARTS, Cure
-from megatron.hotpath.analysis.records import host_trouble
-from megatron.hotpath.analysis.records.floors import RECURRING, Floors
-from megatron.hotpath.analysis.records.suspects import Suspect, phase_name, ranks_of, when, who
 from megatron.hotpath.analysis.steps import (
     Grid,
     Mask,

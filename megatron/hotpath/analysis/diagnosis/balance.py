@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from megatron.hotpath.analysis.diagnosis.suspects import Suspect, ranks_of
 from megatron.hotpath.analysis.model.changes import Prediction
 from megatron.hotpath.analysis.model.replay import Model
 from megatron.hotpath.analysis.model.work import Cure, Work
-from megatron.hotpath.analysis.records.suspects import Suspect, ranks_of
 from megatron.hotpath.analysis.steps import members_of, peer_mean, quantile
 
 

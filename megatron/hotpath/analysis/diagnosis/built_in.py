@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from megatron.hotpath.analysis.diagnosis import host_trouble
+from megatron.hotpath.analysis.diagnosis.balance import gains
+from megatron.hotpath.analysis.diagnosis.floors import RECURRING
+from megatron.hotpath.analysis.diagnosis.suspects import ranks_of
 from megatron.hotpath.analysis.findings import Finding
 from megatron.hotpath.analysis.model.changes import Pipelines, Prediction
 from megatron.hotpath.analysis.model.replay import Model
-from megatron.hotpath.analysis.records import host_trouble
-from megatron.hotpath.analysis.records.balance import gains
-from megatron.hotpath.analysis.records.floors import RECURRING
-from megatron.hotpath.analysis.records.suspects import ranks_of
-from megatron.hotpath.analysis.sources.records.run import Run
+from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.analysis.steps import mean, quantile, worst
 
 _WORTH_A_FINDING = 0.1  # of the step

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from megatron.hotpath.analysis.diagnosis.shared_waste import SharedWaste
+from megatron.hotpath.analysis.diagnosis.suspects import phase_name, when
 from megatron.hotpath.analysis.findings import Finding
 from megatron.hotpath.analysis.model.work import PARTS
-from megatron.hotpath.analysis.records.shared_waste import SharedWaste
-from megatron.hotpath.analysis.records.suspects import phase_name, when
 from megatron.hotpath.analysis.steps import mean
 from megatron.hotpath.formats.phases import OCCASIONAL
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from megatron.hotpath.analysis.diagnosis import host_trouble, trends
+from megatron.hotpath.analysis.diagnosis.floors import RECURRING, Floors
+from megatron.hotpath.analysis.diagnosis.suspects import Suspect, phase_name, ranks_of, when, who
 from megatron.hotpath.analysis.model.replay import Model
 from megatron.hotpath.analysis.model.work import PARTS, Work
-from megatron.hotpath.analysis.records import host_trouble, trends
-from megatron.hotpath.analysis.records.floors import RECURRING, Floors
-from megatron.hotpath.analysis.records.suspects import Suspect, phase_name, ranks_of, when, who
 from megatron.hotpath.analysis.steps import Grid, Mask, Series, mean, quantile, rolling_sum, worst
 
 _NEARBY = 5

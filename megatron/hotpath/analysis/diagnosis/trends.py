@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron.hotpath.analysis.records.floors import RECURRING, Floors
+from megatron.hotpath.analysis.diagnosis.floors import RECURRING, Floors
 from megatron.hotpath.analysis.steps import Mask, Series, rolling_quantile
 
 _LEAST_STEPS = 16

@@ -6,7 +6,7 @@ import numpy as np
 
 from megatron.hotpath.analysis.findings import Cause
 from megatron.hotpath.analysis.model.work import Cure
-from megatron.hotpath.analysis.sources.records.run import Run
+from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.analysis.steps import Mask, Series
 from megatron.hotpath.base.text import name_numbers
 

@@ -1,0 +1,1 @@
+"""From a run, recorded or traced, to its budget and findings."""
