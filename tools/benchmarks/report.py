@@ -17,6 +17,7 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from megatron.hotpath.analysis.model import pipeline
 from megatron.hotpath.analysis.steps import Grid
@@ -34,6 +35,7 @@ COUNTS_OF_A_STEP = Counts(8, 3, 4096, 12, 0, 0, 250, 0, 10_000, 120, 700_000, to
 def write_record(directory: Path, ranks: int, steps: int) -> int:
     """Returns its size in bytes."""
     lanes, encoder = ranks // SCHEDULE.stages, msgspec.json.Encoder()
+    first = Start(time=0, first_step=1, rank=0, world_size=ranks, counts=COUNTS)
 
     def lane_of(lane: int) -> tuple[Grid, Grid]:
         """Its passes, by direction, microbatch, stage and step; and when each stage is done."""
@@ -59,12 +61,13 @@ def write_record(directory: Path, ranks: int, steps: int) -> int:
             )
             rows = (grid.astype(int).tolist() for grid in (*columns, *us[:, :, stage].mT))
             rank = stage * lanes + lane
-            place = {"rank": rank, "world_size": ranks, "stage": stage, "stages": SCHEDULE.stages}
-            entries: list[Start | Step] = [Start(time=0, first_step=1, counts=COUNTS, **place)]
+            entries: list[Start | Step] = [
+                replace(first, rank=rank, stage=stage, stages=SCHEDULE.stages)
+            ]
             for step, (phases, waited, *passes) in enumerate(zip(*rows, strict=True), 1):
-                both = (Passes(each, before_us=[0, *each[1:]]) for each in passes)
-                times = phases, waited
-                entries.append(Step(step, 1.8e9 + step, *times, COUNTS_OF_A_STEP, *times, *both))
+                there, back = (Passes(each, before_us=(0, *each[1:])) for each in passes)
+                times, at = (phases, waited), 1.8e9 + step
+                entries.append(Step(step, at, *times, COUNTS_OF_A_STEP, *times, there, back))
             (directory / file_name(rank)).write_bytes(encoder.encode_lines(entries))
     return sum(path.stat().st_size for path in directory.iterdir())
 

@@ -1,6 +1,7 @@
 """What changed between two sets of step times, and whether it is more than their noise."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -48,18 +49,39 @@ class Difference:
 class Comparison:
     step: Change  # without checkpoints and evaluation, whose share depends on a run's length
     phases: dict[str, Change]
+    unseen: list[str]  # phases that only one side can show, and that count as `other`
     differences: list[Difference] | None  # None unless both sides tell how they were set up
 
 
 def compare(a: StepTimes, b: StepTimes) -> Comparison:
+    before, after = (t.total_ms - sum(_phase(t, name) for name in OCCASIONAL) for t in (a, b))
+    step = _change(before, after, a, b, trim=True)
+    every_phase = [*{**a.phase_ms, **b.phase_ms}]
+    a, b = _drawn_alike(a, b)
     phases = {
         name: _change(_phase(a, name), _phase(b, name), a, b, trim=name not in OCCASIONAL)
         for name in {**a.phase_ms, **b.phase_ms}
     }
-    before, after = (t.total_ms - sum(_phase(t, name) for name in OCCASIONAL) for t in (a, b))
-    step = _change(before, after, a, b, trim=True)
+    unseen = [name for name in every_phase if name not in phases]
     # All ranks share the step's time.
-    return Comparison(replace(step, rank=None), phases, _differences(a, b))
+    return Comparison(replace(step, rank=None), phases, unseen, _differences(a, b))
+
+
+def _drawn_alike(a: StepTimes, b: StepTimes) -> tuple[StepTimes, StepTimes]:
+    """A phase that one trace cannot show would seem to have come from nothing."""
+    if a.plain_phase_ms is None and b.plain_phase_ms is None:
+        return a, b
+    first, second = a.phase_ms, b.phase_ms
+    if a.plain_phase_ms and b.plain_phase_ms and not a.drawn_from & b.drawn_from:
+        first, second = a.plain_phase_ms, b.plain_phase_ms
+    both = first.keys() & second.keys()
+
+    def folded(times: StepTimes, phases: Mapping[str, Grid]) -> StepTimes:
+        kept = {name: ms for name, ms in phases.items() if name in both and name != "other"}
+        rest = [ms for name, ms in phases.items() if name not in kept]
+        return replace(times, phase_ms=kept | {"other": sum(rest, times.total_ms * 0)})
+
+    return folded(a, first), folded(b, second)
 
 
 def _differences(a: StepTimes, b: StepTimes) -> list[Difference] | None:

@@ -1,6 +1,6 @@
 """Step times by rank and phase: what `hotpath compare` needs of a run record or of traces."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -32,6 +32,9 @@ class StepTimes:
     clock: str = "host"  # of the phases; or "device"
     figures: Mapping[str, float] = field(default_factory=dict)  # those of FIGURES that are known
     setup: Mapping[str, Mapping[str, Setting]] = field(default_factory=dict)  # by kind and name
+    # A trace's phases depend on what it holds: our `labels`, `stacks`, or neither, which is plain.
+    drawn_from: Set[str] = frozenset()
+    plain_phase_ms: Mapping[str, Grid] | None = None  # None for a record
 
     @classmethod
     def from_rows(

@@ -45,7 +45,7 @@ def _load(path: Path, window: range | None) -> Side:
         raise UsageError(f"{path} does not exist")
     if record_files(path):
         return Side(path, "record", step_times(load_run(path, window)))
-    from megatron.hotpath.analysis.sources.traces.job import load_steps
+    from megatron.hotpath.analysis.sources.traces.for_comparing import load_steps
 
     try:
         times = load_steps([path])

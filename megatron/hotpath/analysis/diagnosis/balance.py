@@ -1,8 +1,10 @@
 """Work that is spread unevenly: over ranks and microbatches, or over a pipeline's stages."""
 
+from collections.abc import Hashable, Sequence
+
 import numpy as np
 
-from megatron.hotpath.analysis.diagnosis.suspects import Suspect, ranks_of
+from megatron.hotpath.analysis.diagnosis.suspects import Suspect, phase_name, ranks_of
 from megatron.hotpath.analysis.model.changes import Prediction
 from megatron.hotpath.analysis.model.replay import Model
 from megatron.hotpath.analysis.model.work import Cure, Work
@@ -12,7 +14,7 @@ from megatron.hotpath.analysis.steps import members_of, peer_mean, quantile
 def uneven_work(model: Model, work: Work) -> Suspect:
     """The cure gives each rank the mean of its peers in that step, and evens its microbatches."""
     run, stages = model.run, model.layout.stages
-    peers = {"data": run.roles, "loop": [0] * len(stages)}
+    peers: dict[str, Sequence[Hashable]] = {"data": run.roles, "loop": [0] * len(stages)}
     over = {
         part: work.ms[part] - peer_mean(work.ms[part], peers.get(part, stages))
         for part in ("data", "forward", "backward", "optimizer", "loop")
@@ -23,9 +25,14 @@ def uneven_work(model: Model, work: Work) -> Suspect:
     if behind.max(axis=0).mean() > 0.01 * run.step_ms:
         evidence = (
             f"The last rank to arrive is {behind.max(axis=0).mean():,.1f} ms behind the mean, most "
-            f"of it in {'other' if part == 'loop' else part}. It changes from step to step: "
-            f"{(lasts > 0).sum()} ranks have been last, and none in more than {lasts.max()} of "
-            f"{len(run.steps)} steps. No node is at fault."
+            f"of it in {phase_name(run, 'other' if part == 'loop' else part)}. It changes from "
+            f"step to step: {(lasts > 0).sum()} ranks have been last, and none in more than "
+            f"{lasts.max()} of {len(run.steps)} steps. No node is at fault."
+        )
+    elif model.turns_ms.mean() > 0.01 * run.step_ms:
+        evidence = (
+            f"Within a step the ranks take turns to be late, so that each waits at least "
+            f"{model.turns_ms.mean():,.1f} ms for the others. No node is at fault."
         )
     else:
         evidence = "Microbatches differ in length, and others wait for the long ones."
@@ -61,7 +68,7 @@ def stage_imbalance(model: Model, work: Work, predictions: list[Prediction]) -> 
         "stage_imbalance",
         ranks_of(run, excess >= excess[top] / 2),
         f"Pipeline stage {stage} (of 0-{last}) works {excess[top]:,.1f} ms per step longer than "
-        f"the mean stage, most of it in {phase}. The other stages wait for it.",
+        f"the mean stage, most of it in {phase_name(run, phase)}. The other stages wait for it.",
         f"Give that stage fewer layers with {flag}, or take other work off it.{gains(moves)}",
         Cure(over, evens_chunks=True),
     )

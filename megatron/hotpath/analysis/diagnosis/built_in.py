@@ -16,6 +16,7 @@ from megatron.hotpath.analysis.steps import mean, quantile, worst
 
 _WORTH_A_FINDING = 0.1  # of the step
 _ON_CPUS = 1 / 3  # for transfers, which there take the cores that would compute
+_MOSTLY_IDLE = 0.3
 
 
 def pipeline_bubble(
@@ -47,7 +48,7 @@ def exposed_comm(model: Model) -> Iterator[Finding]:
     proof = proof + model.hop_ms * 2 * worst(run.counts["microbatches"]) * run.starts[0].chunks
     if not run.on_device:
         proof, share = proof - worst(run.counts["cpu_wait_us"]) / 1000, _ON_CPUS
-    if len(run.ranks) == 1 or np.median(proof) < share * np.median(replayed):
+    if run.starts[0].world_size == 1 or np.median(proof) < share * np.median(replayed):
         return
     yield Finding(
         "exposed_comm",
@@ -56,22 +57,26 @@ def exposed_comm(model: Model) -> Iterator[Finding]:
         f"Even the last rank to arrive waits, with no computation to hide it: "
         f"{model.transfer_ms.mean():,.1f} ms per step for gradients and the update, "
         f"{in_passes.mean():,.1f} ms inside forward and backward, and {model.hop_ms.mean():,.1f} "
-        "ms for each transfer between stages.",
+        "ms for each transfer between stages."
+        + " That is at most: it includes any wait for ranks that are not here."
+        * (not run.whole),
         "Use --overlap-grad-reduce and --overlap-param-gather. If they are on, raise "
         "--global-batch-size, or check the network with NCCL_DEBUG=INFO.",
     )
 
 
-def launch_bound(run: Run) -> Iterator[Finding]:
-    """Events cannot tell how long the kernels alone would take, so it has no cost."""
-    if not run.on_device or len(run.steps) < RECURRING:
+def launch_bound(run: Run, blamed_ms: float) -> Iterator[Finding]:
+    """`blamed_ms` is on the host's own calls. A record's events cannot tell how long the kernels
+    alone would take, so there it has no cost."""
+    if not run.on_device or len(run.steps) + bool(run.traced) < RECURRING:
         return
-    starved = host_trouble.starved(run)
-    rows = quantile(starved, 0.5, axis=1) >= 0.8
+    idle_ms = run.counts["starved_us"] / 1000 - blamed_ms
+    starved = idle_ms / run.ordinary_ms if run.traced else host_trouble.starved(run)
+    rows = quantile(starved, 0.5, axis=1) >= (_MOSTLY_IDLE if run.traced else 0.8)
     # A group that waits for one slow host looks the same, on that host alone.
     if rows.mean() < 0.5 + 0.5 / len(rows) or _in_one_graph(run):
         return
-    settings = run.shown[-1].start.settings
+    settings = run.shown[-1].start.settings if run.shown else {}
     advice = (
         "Use --cuda-graph-impl full_iteration with --optimizer-cuda-graph (up to Core 0.17, "
         "--cuda-graph-impl local --cuda-graph-scope full_iteration); NaN checks can stay on."
@@ -81,19 +86,27 @@ def launch_bound(run: Run) -> Iterator[Finding]:
             " Where shapes vary, as with experts, --cuda-graph-impl transformer_engine graphs the "
             "rest of each layer."
         )
-    yield Finding(
-        "launch_bound",
-        ranks_of(run, rows),
-        None,
-        f"In {min(1.0, float(mean(starved[rows], axis=1).mean())):.0%} of the passes, the GPU "
-        "finished as soon as the host had launched the last kernel. So the host sets the pace.",
-        f"{advice} A larger --micro-batch-size helps too. `hotpath capture DIR profile` measures "
-        "how long the GPU is idle.",
-    )
+    advice += " A larger --micro-batch-size helps too."
+    share = min(1.0, float(mean(starved[rows], axis=1).mean()))
+    if run.traced:
+        cost = float(mean(idle_ms[rows], axis=1).min())
+        evidence = (
+            f"The GPU is idle for {share:.0%} of the step in short gaps, with nothing queued. So "
+            "the host sets the pace, though the profiler slows it too."
+        )
+    else:
+        cost = None
+        evidence = (
+            f"In {share:.0%} of the passes, the GPU finished as soon as the host had launched the "
+            "last kernel. So the host sets the pace."
+        )
+        advice += " `hotpath capture DIR profile` measures how long the GPU is idle."
+    yield Finding("launch_bound", ranks_of(run, rows), cost, evidence, advice)
 
 
 def _in_one_graph(run: Run) -> bool:
-    return bool(np.nanmedian(run.host_ms["forward"]) and not np.nanmedian(run.host_ms["backward"]))
+    forward, backward = (np.nanmedian(run.host_ms[name]) for name in ("forward", "backward"))
+    return bool(forward and not backward and not run.traced)
 
 
 def blind_spots(model: Model) -> Iterator[str]:

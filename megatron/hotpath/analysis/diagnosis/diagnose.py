@@ -1,6 +1,6 @@
 """Accounts for a run's mean step: cures one cause after another, and replays what is left."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -64,13 +64,15 @@ class _Accounts:
         new = Finding(
             suspect.cause, suspect.ranks, alone if seen else None, evidence, suspect.advice
         )
-        if (old := self.findings.get(new.cause)) and new.ms_per_step is not None:
+        # In a trace, each kind of call has its own advice, and so its own finding.
+        key = new.cause + new.advice * bool(self.model.run.traced)
+        if (old := self.findings.get(key)) and new.ms_per_step is not None:
             # Some ranks have it worse than the rest, which have it too.
             ranks, both = sorted({*old.ranks, *new.ranks}), (old.ms_per_step or 0) + alone
             new = Finding(new.cause, ranks, both, f"{old.evidence} {evidence}", old.advice)
         elif old:
             return
-        self.findings[new.cause] = new
+        self.findings[key] = new
 
     def _growth(self, gained: Series) -> str:
         if (found := trends.growth(gained, self.floors)) is None:
@@ -84,23 +86,27 @@ class _Accounts:
         return f" It began at step {steps[found.column]}, and now costs {found.now_ms:,.0f} ms."
 
 
-def diagnose(run: Run) -> Diagnosis:
+def diagnose(run: Run, calls: Sequence[Suspect] = ()) -> Diagnosis:
+    """`calls` are those that only a trace shows. They explain a rank's lateness, so come first."""
     model, floors = Model(run), Floors.of(run)
     accounts = _Accounts(model, floors)
     pipelines = Pipelines(model) if model.pipelined else None
     predictions = pipelines.predictions() if pipelines else []
-    _cure_ranks(accounts)
-    noise_ms = _cure_balance(accounts, predictions)
+    for suspect in calls:
+        accounts.book(suspect, accounts.cure(suspect))
+    on_calls_ms = sum(accounts.budget.values())
+    coupled = not run.traced or run.traced.coupled
+    _cure_ranks(accounts, coupled)
+    noise_ms = _cure_balance(accounts, predictions) if coupled else 0.0
 
-    if "uneven_work" in accounts.findings:  # then whole steps differ in their work too
+    if "uneven_work" in accounts.budget:  # then whole steps differ in their work too
         change_ms = float(np.quantile(abs(np.diff(accounts.step_ms)), 0.25))
         floors = replace(floors, burst=max(floors.burst, 10 * change_ms))
     shared = SharedWaste(model, accounts.work, accounts.step_ms, floors)
     for suspect in (*shared.suspects(), stalls.saves(run, floors)):
         assert isinstance(suspect.cure, np.ndarray)
-        accounts.book(
-            suspect, suspect.cure, finding=suspect.sure or suspect.cure.mean() >= floors.cost
-        )
+        costly = float(suspect.cure.mean()) >= floors.cost
+        accounts.book(suspect, suspect.cure, finding=suspect.sure or costly)
     accounts.budget["evaluation"] = float(mean(run.phase_ms["evaluation"], axis=0).mean())
     ideal_ms = shared.ideal_ms() + noise_ms + _usual_miss_ms(model, floors)
     budget = {"ideal": ideal_ms} | {cause: ms for cause, ms in accounts.budget.items() if ms}
@@ -109,7 +115,7 @@ def diagnose(run: Run) -> Diagnosis:
     findings = [*accounts.findings.values(), *built_in.exposed_comm(model)]
     if pipelines:
         findings += built_in.pipeline_bubble(model, pipelines, predictions)
-    findings += built_in.launch_bound(run)
+    findings += built_in.launch_bound(run, on_calls_ms)
     if budget["unexplained"] - _busy_machine_ms(run) >= floors.left_over:
         findings.append(left_over.unexplained(shared, budget["unexplained"]))
     return Diagnosis(
@@ -122,11 +128,13 @@ def diagnose(run: Run) -> Diagnosis:
     )
 
 
-def _cure_ranks(accounts: _Accounts) -> None:
+def _cure_ranks(accounts: _Accounts, coupled: bool) -> None:
     """The worst first, since it hides the others."""
     model, floors = accounts.model, accounts.floors
     collections, recurring = stalls.gc_pauses(model, floors)
-    suspects = [collections, *stalls.data_waits(model, floors), *Lateness(model, floors).suspects()]
+    suspects = [collections, *stalls.data_waits(model, floors)]
+    if coupled:
+        suspects += Lateness(model, accounts.work, floors).suspects()
 
     def size(suspect: Suspect) -> float:
         assert isinstance(suspect.cure, Cure)
@@ -143,20 +151,18 @@ def _cure_balance(accounts: _Accounts, predictions: list[Prediction]) -> float:
     model, floors = accounts.model, accounts.floors
     run = model.run
     gained = accounts.cure(uneven := balance.uneven_work(model, accounts.work))
-    if not run.on_device:  # a rank that queues for a core is late by chance
-        queued = run.counts["cpu_wait_us"] / 1000
-        gained_anyway = gained - (worst(queued) - mean(queued, axis=0))
-    else:
-        gained_anyway = gained
+    # On CPUs, a rank that queues for a core is late by chance.
+    queued = run.counts["cpu_wait_us"] / 1000
+    gained_anyway = gained - (0 if run.on_device else worst(queued) - mean(queued, axis=0))
     noise_ms = 0.0
-    without_hiccups = np.sort(gained_anyway)[: 1 - RECURRING]
+    without_hiccups = np.sort(gained_anyway)[: 1 - max(2, floors.recurring)]
     if len(without_hiccups) and without_hiccups.mean() >= floors.uneven:
         accounts.book(uneven, gained)
     else:
         noise_ms = float(np.clip(np.median(gained), 0, floors.uneven))
     if len(set(model.layout.stages)) > 1:
         gained = accounts.cure(stages := balance.stage_imbalance(model, accounts.work, predictions))
-        if len(gained) >= RECURRING and gained.mean() >= floors.steady / 2:
+        if len(gained) >= floors.recurring and gained.mean() >= floors.steady / 2:
             accounts.book(stages, gained)
         else:
             noise_ms += float(np.clip(np.median(gained), 0, floors.steady / 2))
@@ -194,5 +200,5 @@ def _warnings(model: Model) -> Iterator[str]:
             f"from another node are slower, and vary more. {numa.ADVICE}"
         )
     yield from built_in.blind_spots(model)
-    if len(run.steps) < RECURRING:
+    if len(run.steps) < RECURRING and not run.traced:
         yield f"With fewer than {RECURRING} steps, a slow rank cannot be told from noise."

@@ -18,13 +18,23 @@ class Floors:
     burst: float  # a delay in some steps only
     uneven: float  # what the slowest rank of a step is behind the mean by chance
     left_over: float  # that a healthy run may leave unexplained
+    fetch: float  # that a rank may spend on its batches in every step
+    recurring: int  # steps that a steady delay needs
 
     @classmethod
     def of(cls, run: Run) -> "Floors":
         # GPUs repeat a step to within a percent. CPU cores share caches, clocks and neighbours.
         on_gpus, on_cpus = [0.01, 0.02, 0.05, 0.03, 0.05], [0.05, 0.1, 0.5, 0.15, 0.25]
         shares = on_gpus if run.on_device else on_cpus
-        shares[1] *= 1 + 4 / len(run.steps) ** 0.5  # a few steps can all be slow by chance
+        steps = len(run.steps)
+        if run.traced:  # it has few steps, but no wait in it is guessed at
+            shares[1] = min(shares[1], 0.05)
+        shares[1] *= 1 + 4 / steps**0.5  # a few steps can all be slow by chance
+        shares.append(
+            min(2 * shares[1], 5 * shares[0]) if run.traced and steps > 1 else 2 * shares[1]
+        )
         good_step_ms = float(np.nanquantile(run.ordinary_ms, 0.25))
         least_ms = 1.0 if run.on_device else 2.0
-        return cls(*(max(least_ms, share * good_step_ms) for share in shares))
+        cost, steady, burst, uneven, left, fetch = (max(least_ms, s * good_step_ms) for s in shares)
+        recurring = min(RECURRING, steps) if run.traced else RECURRING
+        return cls(cost, steady, burst, uneven, left, fetch, recurring)

@@ -15,7 +15,7 @@ from megatron.hotpath.analysis.diagnosis.floors import RECURRING, Floors
 from megatron.hotpath.analysis.diagnosis.suspects import Suspect, phase_name, ranks_of, when, who
 from megatron.hotpath.analysis.findings import Cause
 from megatron.hotpath.analysis.model.replay import Model
-from megatron.hotpath.analysis.model.work import PARTS, Cure
+from megatron.hotpath.analysis.model.work import PARTS, Cure, Work
 from megatron.hotpath.analysis.steps import (
     Grid,
     Mask,
@@ -43,7 +43,7 @@ def its_own(behind: Grid, excuse: Grid | float, peers: Sequence[Hashable], floor
     scatter = peer_baseline(mean(abs(behind - medians), axis=1)[:, None], peers, 0.5)
     proof, behind = behind - excuse - usual, behind - usual
     least = np.maximum(floors.steady, chance * 2 * scatter / math.sqrt(steps))
-    steady = (quantile(proof, 0.5, axis=1)[:, None] >= least) & (steps >= RECURRING)
+    steady = (quantile(proof, 0.5, axis=1)[:, None] >= least) & (steps >= floors.recurring)
     steady &= quantile(behind, 0.25, axis=1)[:, None] > 0
     high = proof >= np.maximum(floors.burst / 2, 2 * scatter)
     amid_many = rolling_sum(high.astype(np.float32), _STRETCH) >= _STRETCH - 2
@@ -61,12 +61,16 @@ def its_own(behind: Grid, excuse: Grid | float, peers: Sequence[Hashable], floor
             bursts[row] &= counts[row] > expected + chance * math.sqrt(expected) + 1
     bursts &= (counts >= RECURRING)[:, None]
     kept = np.where(steady | bursts, behind, 0).clip(0)
-    return np.where((mean(kept, axis=1) >= floors.cost)[:, None], kept, 0)
+    costly = mean(kept, axis=1) >= floors.cost
+    if steps < RECURRING:  # then most ranks are behind some other by chance
+        beyond = (medians - peer_baseline(medians, peers, 0.5))[:, 0]
+        costly &= beyond >= 0.75 * beyond.max()
+    return np.where(costly[:, None], kept, 0)
 
 
 class Lateness:
-    def __init__(self, model: Model, floors: Floors) -> None:
-        self.model, self.run, self.floors = model, model.run, floors
+    def __init__(self, model: Model, work: Work, floors: Floors) -> None:
+        self.model, self.run, self.work, self.floors = model, model.run, work, floors
         self.stages, self.everyone = model.layout.stages, [0] * len(model.run.ranks)
         self.queued = self._beyond_peers(self.run.counts["cpu_wait_us"] / 1000)
         counts, roles, sizes = self.run.counts, self.run.roles, Counter(self.run.roles)
@@ -77,7 +81,7 @@ class Lateness:
         }
 
     def suspects(self) -> Iterator[Suspect]:
-        ms, run, floors = self.model.work.ms, self.run, self.floors
+        ms, run, floors = self.work.ms, self.run, self.floors
         computing = np.asarray(sum(ms[part] for part in _COMPUTE))
         behind = computing - peer_baseline(computing, self.stages)
         behind += ms["loop"] - peer_baseline(ms["loop"], self.everyone)
@@ -98,7 +102,7 @@ class Lateness:
         }
         for cause, marked in signs.items():
             # On a GPU, the other members of its group may look late with it.
-            spread = self.model.layout.group_max(marked) if run.on_device else marked
+            spread = self.model.layout.group_max(marked * 1.0) > 0 if run.on_device else marked
             lost = np.where(spread, late, 0)
             if (rows := self._costly(np.where(marked, late, 0))).any():
                 late = late - lost
@@ -111,7 +115,9 @@ class Lateness:
         return np.nan_to_num(grid - peer_baseline(grid, self.stages)).clip(0)
 
     def _costly(self, lost: Grid) -> Mask:
-        return (lost.mean(axis=1) >= self.floors.cost) & ((lost > 0).sum(axis=1) >= RECURRING)
+        return (lost.mean(axis=1) >= self.floors.cost) & (
+            (lost > 0).sum(axis=1) >= self.floors.recurring
+        )
 
     def _explains(self, ms: Grid, share: float, late: Grid) -> Mask:
         nearby = rolling_sum(np.where(late > 0, ms, 0), _NEARBY)
@@ -139,7 +145,7 @@ class Lateness:
         )
 
     def _suspect(self, cause: Cause, rows: Mask, lost: Grid) -> Suspect:
-        run, ms = self.run, self.model.work.ms
+        run, ms = self.run, self.work.ms
         over = {p: (ms[p] - self._healthy(p, ms[p])).clip(0) for p in (*_COMPUTE, "loop")}
         share = lost / np.fmax(sum(over.values()), 1e-6)
         cure = Cure({part: grid * share for part, grid in over.items()}, evens=lost > 0)
@@ -150,7 +156,7 @@ class Lateness:
         phase = max(PARTS[part], key=lambda name: np.nansum(run.own_ms(name)[top, steps]))
         evidence = (
             f"{who(run, top)} arrived {lost[top, steps].mean():,.1f} ms after its peers "
-            f"{when(run, steps)}, losing most of it in {phase_name(phase)}. "
+            f"{when(run, steps)}, losing most of it in {phase_name(run, phase)}. "
         )
         more, advice = self._why(cause, rows, top, steps)
         return Suspect(cause, ranks_of(run, rows), (evidence + more).strip(), advice, cure)
@@ -174,6 +180,13 @@ class Lateness:
                 f"they did.{cores}",
                 "Look for other processes on its node, give each rank more cores "
                 "(--cpus-per-task), or lower --num-workers.",
+            )
+        if run.traced:
+            return (
+                "With one step to go by, a profiler that started late looks the same: record four "
+                "steps or more to be sure." * (len(run.steps) + len(run.warm_up) == 1),
+                "Look at the late rank, not at those that wait: its GPU gaps, and its busy time "
+                "against its peers'. If it is only slower, check its GPU's clocks and its host.",
             )
         group = [row for row, its in enumerate(layout.groups) if its == layout.groups[top]]
         said = ""

@@ -17,6 +17,7 @@ _CAPTURES = {
     "data": "`hotpath capture DIR audit` lists the file calls and host waits there.",
 }
 _ELSE = "`hotpath capture DIR profile` shows what the ranks and their GPUs do there."
+_IN_A_TRACE = "See the longest GPU gaps. Profile all ranks, with stacks, for four steps or more."
 
 
 def unexplained(shared: SharedWaste, ms: float) -> Finding:
@@ -32,24 +33,26 @@ def unexplained(shared: SharedWaste, ms: float) -> Finding:
 
     if (most := max(spare, in_slow_steps, waiting, small)) == spare:
         phase = max(PARTS["loop"], key=lambda name: np.nansum(run.own_ms(name)))
-        said = f"The ranks spend {spare:,.1f} ms of every step in {phase_name(phase)}."
+        said = f"The ranks spend {spare:,.1f} ms of every step in {phase_name(run, phase)}."
     elif most == in_slow_steps and slow.any():
         phase, _ = shared.what_grew(slow, ~slow)
-        said = f"The job was slower {when(run, slow)}, with no period, in {phase_name(phase)}."
+        said = f"The job was slower {when(run, slow)}, with no period, in {phase_name(run, phase)}."
     elif most == waiting:
         waits = {p: np.nansum(grid) for p, grid in run.wait_ms.items() if p not in OCCASIONAL}
         waited = max(waits, key=lambda name: waits[name])
         phase, said = "", f"Ranks wait {waiting:,.1f} ms longer than the replay, most in {waited}."
-        said += "" if run.whole else " They may be waiting for a rank whose record is missing."
+        said += "" if run.whole else " They may be waiting for a rank that is missing here."
     else:
         own = {name: run.own_ms(name) for names in PARTS.values() for name in names}
         phase = max(own, key=lambda name: mean(abs(own[name] - mean(own[name], 0)), 1).max())
-        said = f"It is many small differences between ranks, the largest in {phase_name(phase)}."
+        said = (
+            f"It is many small differences between ranks, the largest in {phase_name(run, phase)}."
+        )
     return Finding(
         "unexplained",
         [],
         ms,
         f"No known cause accounts for {ms / mean(run.total_ms, axis=0).mean():.0%} of the step. "
         + said,
-        _CAPTURES.get(phase, _ELSE),
+        _IN_A_TRACE if run.traced else _CAPTURES.get(phase, _ELSE),
     )

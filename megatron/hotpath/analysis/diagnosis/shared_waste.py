@@ -39,7 +39,7 @@ class SharedWaste:
     def spare_ms(self) -> Series:
         """The loop's own code should take next to no time."""
         loop_ms = self.loop_ms - self._taken
-        if np.median(loop_ms) < self.floors.left_over:
+        if np.median(loop_ms) < self.floors.left_over or self.run.traced:  # a profiler slows it
             return np.zeros_like(loop_ms)
         return np.asarray(loop_ms - self.floors.cost).clip(0)
 
@@ -103,7 +103,9 @@ class SharedWaste:
             lost, basis = np.fmax(compared, lost * felt), ""
         rows = in_bulk.any(axis=1) if in_bulk.any() else np.ones(len(run.ranks), bool)
         top = int(rows.argmax())
-        where = f" Most of it is in {phase_name(self._loop_phase())}." * bool(in_the_loop.any())
+        where = f" Most of it is in {phase_name(self.run, self._loop_phase())}." * bool(
+            in_the_loop.any()
+        )
         return Suspect(
             "file_io",
             ranks_of(run, rows),
@@ -135,7 +137,7 @@ class SharedWaste:
             "periodic_stall",
             ranks,
             f"Every {every} steps the job stalls for {stalls[steps].mean():,.0f} ms, in "
-            f"{phase_name(phase)}: {when(self.run, steps)}.",
+            f"{phase_name(self.run, phase)}: {when(self.run, steps)}.",
             f"Look for what is done every {every} steps: --log-interval, "
             "--tensorboard-log-interval, a callback, or a monitor on the node. `hotpath capture "
             f"DIR audit --steps {min(every, 100)}` lists the file calls and host waits.",
@@ -160,7 +162,7 @@ class SharedWaste:
             f"It began at step {self.run.steps[columns[found.column]]}: a step, less the other "
             f"causes, took {found.before_ms:,.1f} ms until then, and "
             f"{'has grown to' if found.gradual else 'now takes'} {found.now_ms:,.1f} ms. What grew "
-            f"most is {phase_name(phase)}.",
+            f"most is {phase_name(self.run, phase)}.",
             "Look for something that grows with each step, such as a list, a cache or a hook added "
             "again and again; then for GPUs that throttle as they warm."
             if found.gradual

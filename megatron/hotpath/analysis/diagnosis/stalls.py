@@ -21,6 +21,7 @@ def gc_pauses(model: Model, floors: Floors) -> tuple[Suspect, bool]:
     others = paused.copy()
     others[np.arange(len(paused)), paused.argmax(axis=1)] = 0
     recurs = worst(others).mean() >= floors.cost / 2 or (by_step >= floors.burst).sum() > RECURRING
+    recurs |= bool(run.traced) and by_step.mean() >= floors.steady / 2  # too short to see it twice
     rows, top = by_rank >= by_rank.max() / 2, int(by_rank.argmax())
     # Many ranks that each pause seldom cost more than the few that pause most.
     if worst(paused[rows]).mean() < 0.75 * by_step.mean():
@@ -32,7 +33,9 @@ def gc_pauses(model: Model, floors: Floors) -> tuple[Suspect, bool]:
         f"{by_step.max():,.1f} ms. {who(run, top)} paused most: {by_rank[top]:,.1f} ms per step "
         f"in {np.nansum(run.counts['gc_pauses'][top]):,.0f} collections.",
         "Remove any gc.collect() from the step. Add --hotpath-enable steady-gc, so that "
-        "collections are short, and all ranks make them together.",
+        "collections are short, and all ranks make them together."
+        + " Without hotpath, use --manual-gc --manual-gc-interval N."
+        * bool(run.traced),
         Cure({"gc": paused}),
     )
     return suspect, bool(recurs and by_step.mean() >= floors.cost)
@@ -41,15 +44,15 @@ def gc_pauses(model: Model, floors: Floors) -> tuple[Suspect, bool]:
 def data_waits(model: Model, floors: Floors) -> Iterator[Suspect]:
     run, fetch = model.run, model.work.ms["data"]
     proof = fetch - np.nan_to_num(run.counts["cpu_wait_us"]) / 1000
-    # Every fetch takes some time, so a rank that is like its peers gets twice the allowance.
-    rows = quantile(proof, 0.5, axis=1) >= 2 * floors.steady
+    # Every fetch takes some time, so a rank that is like its peers has an allowance.
+    rows = quantile(proof, 0.5, axis=1) >= floors.fetch
     behind = fetch - peer_baseline(fetch, run.roles)
     rows |= its_own(behind, fetch - proof, run.roles, floors).any(axis=1)
     # A shared file system stalls a different rank each time.
     stalled = proof - floors.steady >= floors.burst
     if stalled[~rows].any(axis=0).sum() >= RECURRING:
         rows |= stalled.any(axis=1)
-    if not rows.any() or len(run.steps) < RECURRING:
+    if not rows.any() or len(run.steps) < floors.recurring:
         return
     top = int(np.where(rows, mean(fetch, axis=1), -1).argmax())
     usual = 0.0 if rows.all() else float(np.median(quantile(fetch[~rows], 0.5, axis=1)))

@@ -39,5 +39,7 @@ def when(run: Run, columns: Mask) -> str:
     return f"in {columns.sum()} of {len(columns)} steps ({steps})"
 
 
-def phase_name(phase: str) -> str:
+def phase_name(run: Run, phase: str) -> str:
+    if run.traced and phase in run.traced.unlabelled:
+        return "work that the trace does not label"
     return "`other`, the loop's code between the phases" if phase == "other" else phase

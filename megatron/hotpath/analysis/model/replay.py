@@ -10,7 +10,7 @@ from megatron.hotpath.analysis.model import pipeline
 from megatron.hotpath.analysis.model.layout import Layout
 from megatron.hotpath.analysis.model.work import Work, work_of
 from megatron.hotpath.analysis.sources.run import Batch, Run
-from megatron.hotpath.analysis.steps import Grid, Series, members_of, quantile
+from megatron.hotpath.analysis.steps import Grid, Series, members_of, quantile, worst
 
 _AFTER_THE_PASSES = ("grad_sync", "gate", "optimizer", "logging", "other")
 _TOO_LONG = 1.1
@@ -25,6 +25,12 @@ class Model:
         self.transfer_ms = self._true_length(self._after_the_passes())
         self.hop_ms = self._true_length(self._least_gaps())
         self.in_pass_ms = self._transfers_in_passes()
+        self.turns_ms: Series = np.zeros(len(run.steps))
+        if run.traced:  # which can tell a wait within the step from a transfer
+            least = self.transfer_ms + worst(self.in_pass_ms.sum(axis=0))
+            share = np.minimum(1, run.traced.true_ms / np.fmax(least, 1e-9))
+            self.transfer_ms, self.in_pass_ms = self.transfer_ms * share, self.in_pass_ms * share
+            self.turns_ms = run.traced.turns_ms
         self.pipelined = self.layout.stage_count > 1
         self.replayed = self.replay(self.work)
         # A fork's schedule may have less of a bubble, and in a graph the passes hold the waits.
@@ -39,7 +45,7 @@ class Model:
             hop_ms = self.hop_ms[columns] * transfers
             lanes = pipeline.length(batch.schedule, ms, hop_ms) if bubble else pipeline.busiest(ms)
             step_ms[columns] = self.with_the_rest(lanes, work, columns)
-        return step_ms + self.transfer_ms * transfers
+        return step_ms + self.transfer_ms * transfers + self.turns_ms * (work.even is not True)
 
     def pieces(self) -> list[tuple[Batch, slice]]:
         found = []
@@ -66,7 +72,7 @@ class Model:
         return np.asarray(slowest + work.ms["optimizer"][:, columns].max(axis=0))
 
     def _true_length(self, waits: Grid) -> Series:
-        if not self.run.whole:  # the last to arrive may be a missing one
+        if not (self.run.whole or self.run.traced):  # the last to arrive may be a missing one
             return np.zeros(len(self.run.steps), np.float32)
         least = waits.min(axis=0)
         return np.nan_to_num(np.where(np.isnan(least), quantile(least, 0.5, axis=0), least))
@@ -84,7 +90,7 @@ class Model:
         found = np.zeros((2, self.layout.stage_count, len(run.steps)), np.float32)
         whole = np.stack([run.phase_ms["forward"] + run.phase_ms["data"], run.phase_ms["backward"]])
         waits = np.stack([run.wait_ms["forward"] + run.wait_ms["data"], run.wait_ms["backward"]])
-        if not (run.whole and np.nanmax(waits) > 0):
+        if not ((run.whole or run.traced) and np.nanmax(waits) > 0):
             return found
         shortest = -self.layout.by_group(-whole)
         for batch, piece in self.pieces():

@@ -46,7 +46,7 @@ class Work:
 
 def work_of(run: Run, layout: Layout) -> Work:
     ms = {part: run.own_ms(*phases).clip(0) for part, phases in PARTS.items()}
-    if run.on_device and layout.group_size > 1:
+    if run.on_device and not run.traced and layout.group_size > 1:
         ms |= _less(_untimed_waits(run, layout), ms["forward"], ms["backward"], layout)
     return Work({part: _filled(grid, layout) for part, grid in ms.items()})
 

@@ -1,6 +1,6 @@
 """A run in memory: for each figure, a grid of ranks by steps."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron.hotpath.analysis.sources.records.attempts import Attempt
-from megatron.hotpath.analysis.steps import Grid
+from megatron.hotpath.analysis.steps import Grid, Series
 from megatron.hotpath.formats.phases import OCCASIONAL
 from megatron.hotpath.formats.record import Start
 from megatron.hotpath.formats.schedule import Schedule
@@ -23,6 +23,16 @@ class Batch(NamedTuple):
     columns: NDArray[np.intp]
     # Own ms by direction, pass, rank and column; zeros or None where the record does not tell.
     passes: Grid | None
+
+
+@dataclass(frozen=True)
+class Traced:
+    """What traces tell beyond a record. They time every wait, but have no counters."""
+
+    true_ms: Series  # of the collectives, without any wait for a peer, on the rank that has least
+    turns_ms: Series  # for which even that rank waited for peers
+    coupled: bool  # the ranks communicate. If not, none can hold another up
+    unlabelled: Set[str]  # phases that stand in for work of no known phase
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,7 @@ class Run:
     attempts: Sequence[Attempt]  # all in the folder
     shown: Sequence[Attempt]  # those that the grids are of
     warnings: Sequence[str]
+    traced: Traced | None = None
 
     @cached_property
     def ranks(self) -> list[int]:

@@ -24,6 +24,8 @@ def describe(a: Side, b: Side, result: Comparison, limit: float | None) -> Docum
     sides, step = {"a": a, "b": b}, result.step
     failed = step.fails(limit)
     warnings = _warnings(a, b, step)
+    if result.unseen:
+        warnings.append(f"Only one side can show {', '.join(result.unseen)}, which count as other.")
     if step.is_over(limit) and not failed:
         warnings.append(
             f"The step is over the limit of {limit:g}%, but within the noise; record more steps."

@@ -60,7 +60,7 @@ def describe(run: Run, options: Options | None = None, verdict: Verdict | None =
         details=[table for table in details if table.rows],
         warnings=diagnosis.warnings,
         budget=Shares("The budget of the mean step", diagnosis.budget),
-        tracks=pipelines and tables.pipeline(pipelines),
+        tracks=tables.pipeline(pipelines) if pipelines else None,
         timeline=tables.timeline(run),
         heat_map=HeatMap(
             "Each rank's own time: the step less its waits for other ranks",

@@ -1,78 +1,87 @@
 """The document that `hotpath trace` shows."""
 
 import shlex
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean
 
+from megatron.hotpath.analysis.diagnosis.calls import Calls
+from megatron.hotpath.analysis.diagnosis.diagnose import diagnose
+from megatron.hotpath.analysis.diagnosis.floors import RECURRING
 from megatron.hotpath.analysis.findings import Finding
-from megatron.hotpath.analysis.sources.traces import names
-from megatron.hotpath.analysis.sources.traces.model import CallSite, DeviceTime, RankSummary
-from megatron.hotpath.analysis.traces.arrivals import Arrivals
+from megatron.hotpath.analysis.sources.run import Run
+from megatron.hotpath.analysis.sources.traces.as_run import as_run
+from megatron.hotpath.analysis.sources.traces.job import Job
 from megatron.hotpath.base.text import name_numbers
-from megatron.hotpath.reports import Document, Table
-from megatron.hotpath.reports.document import Cell
-from megatron.hotpath.reports.views import trace_charts
+from megatron.hotpath.reports import Document, Shares
+from megatron.hotpath.reports.views import report_tables, trace_charts, trace_tables
 from megatron.hotpath.reports.views.trace_json import to_data
 
-_MAX_STEP_ROWS = 48
-_MAX_ROWS = 16
-_MAX_SITES = 8
-_MAX_GAPS = 5
-_MAX_FRAMES = 14
-_MAX_NAME = 160
 _MOSTLY_IDLE = 0.3
 
 
-def describe(
-    summaries: Sequence[RankSummary],
-    arrivals: Sequence[Arrivals],
-    findings: Sequence[Finding],
-    warnings: Sequence[str],
-    next_: str,
-) -> Document:
+def describe(job: Job, paths: Sequence[str], page: str | None, failing: Sequence[str]) -> Document:
+    """`failing` is --fail-on."""
+    summaries, run, marked = job.summaries, as_run(job), job.ranks[0].has_steps
+    calls = Calls(run, job.ranks)
+    diagnosis = diagnose(run, calls.suspects)
+    findings = [f if marked else replace(f, ms_per_step=None) for f in diagnosis.findings]
+    pipelines = diagnosis.pipelines
     details = [
-        _sites("File calls", summaries, lambda s: [c for c in s.file_calls if not c.background]),
-        _sites(
-            "File calls on background threads, which do not hold up the step",
-            summaries,
-            lambda s: [call for call in s.file_calls if call.background],
-        ),
-        _sites("Host waits", summaries, lambda s: s.host_waits),
-        _gaps(summaries),
-        _stalls(summaries),
-        _arrivals(arrivals),
+        *report_tables.stages(pipelines, diagnosis),
+        *trace_tables.details(summaries, job.arrivals),
     ]
     ranks = name_numbers("rank", (summary.rank for summary in summaries))
     steps = [step.number for s in summaries if s.has_steps for step in s.steps]
-    where = summaries[0].file
+    others = len({summary.file for summary in summaries}) - 1
+    early = f" Not judged, as warm-up: {name_numbers('step', run.warm_up)}." * bool(run.warm_up)
     return Document(
         title="hotpath trace",
-        summary=f"{where}{f' and {len(summaries) - 1} more' if summaries[1:] else ''}: {ranks}, "
-        f"{name_numbers('step', steps) if steps else 'no step markers'}.",
-        tables=[_steps(summaries)],
+        summary=f"{summaries[0].file}{f' and {others} more' * bool(others)}: {ranks}, "
+        f"{name_numbers('step', steps) if steps else 'no step markers'}.{early}",
+        tables=[trace_tables.steps(summaries), *[report_tables.budget(diagnosis)] * marked],
         findings=findings,
-        healthy=_healthy(summaries),
+        healthy=_healthy(job),
         details=[table for table in details if table.rows],
-        warnings=warnings,
+        warnings=[
+            *job.warnings,
+            *calls.warnings,
+            *diagnosis.warnings,
+            *_unchecked(failing, job, run),
+        ],
+        budget=Shares("The budget of the mean step", diagnosis.budget) if marked else None,
+        tracks=report_tables.pipeline(pipelines) if pipelines else None,
         timeline=trace_charts.timeline(summaries),
-        heat_map=trace_charts.heat_map(summaries, arrivals),
-        next_command=next_,
-        data=to_data(summaries, arrivals),
+        heat_map=trace_charts.heat_map(summaries, job.arrivals),
+        next_command=_next_command(paths, page, findings),
+        data={
+            **to_data(summaries, job.arrivals),
+            "warm_up_steps": run.warm_up,
+            "ideal_step_ms": diagnosis.budget["ideal"] if marked else None,
+            "budget": diagnosis.budget if marked else None,
+            "stages": pipelines.stages if pipelines else [],
+            "predictions": diagnosis.predictions,
+        },
     )
 
 
-def unchecked(
-    causes: Sequence[str], summaries: Sequence[RankSummary], arrivals: Sequence[Arrivals]
-) -> list[str]:
+def _unchecked(causes: Sequence[str], job: Job, run: Run) -> list[str]:
+    summaries, steps = job.ranks, len(run.steps)
     stacks = any(summary.has_stacks for summary in summaries)
-    device = any(summary.device for summary in summaries)
+    peers = bool(run.traced and run.traced.coupled) and len(run.ranks) > 1
     visible = {
-        **dict.fromkeys(("file_io", "checkpoint"), stacks),
-        **dict.fromkeys(("host_sync", "exposed_comm", "allocator"), device),
-        **dict.fromkeys(("straggler", "stage_imbalance"), bool(arrivals)),
+        "file_io": any(summary.shows_files for summary in summaries),
+        "checkpoint": stacks or any(summary.has_labels for summary in summaries),
+        **dict.fromkeys(("host_sync", "exposed_comm", "allocator"), run.on_device),
+        "launch_bound": run.on_device and steps + 1 >= RECURRING,
+        "straggler": peers,
+        "uneven_work": peers and steps > 1,
+        "stage_imbalance": len({start.stage for start in run.starts}) > 1,
+        "pipeline_bubble": run.starts[0].stages > 1,
         "gc": stacks or any(summary.gc.count for summary in summaries),
         "data_wait": any(summary.loader.count for summary in summaries),
+        **dict.fromkeys(("periodic_stall", "slowdown"), steps >= 16),
+        "unexplained": True,
     }
     return [
         f"--fail-on {cause} checks nothing: these traces cannot show it"
@@ -81,7 +90,7 @@ def unchecked(
     ]
 
 
-def next_command(paths: Sequence[str], page: str | None, findings: Sequence[Finding]) -> str:
+def _next_command(paths: Sequence[str], page: str | None, findings: Sequence[Finding]) -> str:
     if any("`hotpath patches`" in finding.advice for finding in findings):
         return "hotpath patches"
     if page is None:
@@ -89,140 +98,19 @@ def next_command(paths: Sequence[str], page: str | None, findings: Sequence[Find
     return f"hotpath compare {shlex.quote(paths[0])} OTHER_TRACE"
 
 
-def _steps(summaries: Sequence[RankSummary]) -> Table:
-    def device_cells(time: DeviceTime | None) -> list[Cell]:
-        if not any_device:
-            return []
-        if time is None:
-            return [None] * 4
-        return [us / 1e3 for us in (time.span_us, time.busy_us, time.idle_us, time.exposed_comm_us)]
-
-    any_device = any(summary.device for summary in summaries)
-    every_step = sum(len(summary.steps) for summary in summaries) <= _MAX_STEP_ROWS
-    rows: list[list[Cell]] = []
-    for summary in summaries:
-        if every_step and summary.has_steps:
-            rows += [
-                [summary.rank, str(step.number), step.total_us / 1e3, *device_cells(step.device)]
-                for step in summary.steps
-            ]
-        if not (every_step and summary.has_steps and len(summary.steps) == 1):
-            host_ms = sum(step.total_us for step in summary.steps) / 1e3
-            rows.append([summary.rank, "all", host_ms, *device_cells(summary.device)])
-    columns = ["Rank", "Step", "Host", "Device span", "Busy", "Idle", "Exposed comm"]
-    note = "" if every_step else "--json has every step."
-    return Table("Steps (ms)", columns if any_device else columns[:3], rows, note)
-
-
-def _sites(
-    title: str, summaries: Sequence[RankSummary], of: Callable[[RankSummary], list[CallSite]]
-) -> Table:
-    alike: dict[object, list[tuple[int, CallSite]]] = defaultdict(list)
-    for summary in summaries:
-        for site in of(summary):
-            alike[site.stack, site.phase, site.background].append((summary.rank, site))
-    groups = sorted(alike.values(), key=lambda group: -max(site.total_us for _, site in group))
-    rows: list[list[Cell]] = []
-    for group in groups[:_MAX_SITES]:
-        site = max((site for _, site in group), key=lambda site: site.total_us)
-        lines = _shorten(site.stack, _MAX_FRAMES)
-        if site.known:
-            lines.append(f"= {site.known.purpose} {site.known.advice}")
-        ranks = name_numbers("rank", (rank for rank, _ in group)).partition(" ")[2]
-        phase = "background" if site.background else site.phase
-        rows.append([ranks, site.count, site.total_us / 1e3, phase, "\n".join(lines)])
-    note = "Count and time are for the whole file, on the rank that spent longest."
-    note += _more(groups, _MAX_SITES)
-    return Table(title, ["Ranks", "Count", "ms", "Phase", "Stack, outermost first"], rows, note)
-
-
-def _gaps(summaries: Sequence[RankSummary]) -> Table:
-    gaps = [(summary.rank, gap) for summary in summaries for gap in summary.gaps]
-    gaps.sort(key=lambda pair: -pair[1].duration_us)
-    rows: list[list[Cell]] = [
-        [
-            rank,
-            gap.step,
-            gap.at_us / 1e3,
-            gap.duration_us / 1e3,
-            gap.phase,
-            "\n".join(_shorten(gap.stack, 4)) or "no one recorded call",
-        ]
-        for rank, gap in gaps[:_MAX_GAPS]
-    ]
-    columns = ["Rank", "Step", "At ms", "Idle ms", "Phase", "The host was in"]
-    return Table("Longest GPU gaps", columns, rows)
-
-
-def _stalls(summaries: Sequence[RankSummary]) -> Table:
-    stalls = [
-        (summary, what, stall)
-        for summary in summaries
-        for what, stall in (
-            ("loader", summary.loader),
-            ("GC", summary.gc),
-            ("allocator", summary.allocator),
-        )
-        if stall.count
-    ]
-    stalls.sort(key=lambda entry: -entry[2].total_us)
-    rows: list[list[Cell]] = [
-        [
-            summary.rank,
-            what,
-            stall.count,
-            stall.total_us / 1e3,
-            100 * stall.total_us / summary.steps_us,
-            stall.longest_us / 1e3,
-            stall.cost_us / 1e3 if summary.device else None,
-        ]
-        for summary, what, stall in stalls[:_MAX_ROWS]
-    ]
-    columns = ["Rank", "In", "Calls", "ms", "% of steps", "Longest ms", "GPU idle ms"]
-    return Table("Loader, GC and allocator", columns, rows, _more(stalls, _MAX_ROWS).strip())
-
-
-def _arrivals(arrivals: Sequence[Arrivals]) -> Table:
-    latest_first = sorted(arrivals, key=lambda rank: -fmean(s.late_us for s in rank.judged))
-    rows: list[list[Cell]] = [
-        [
-            rank.rank,
-            sum(step.collectives for step in rank.judged),
-            sum(step.last_at for step in rank.judged),
-            fmean(step.in_comm_us for step in rank.judged) / 1e3,
-            fmean(step.late_us for step in rank.judged) / 1e3,
-        ]
-        for rank in latest_first[:_MAX_ROWS]
-    ]
-    columns = ["Rank", "Collectives", "Came last", "In them, ms a step", "Late by, ms a step"]
-    note = (
-        "The others wait for the rank that spends least time in the collectives. "
-        "The first step is left out if there are more."
-    )
-    return Table("Arrival at collectives", columns, rows, note + _more(arrivals, _MAX_ROWS))
-
-
-def _healthy(summaries: Sequence[RankSummary]) -> str:
-    shares = [
-        s.device.idle_us / s.device.span_us for s in summaries if s.device and s.device.span_us
-    ]
+def _healthy(job: Job) -> str:
+    if any(summary.lost_kernels or summary.cut for summary in job.summaries):
+        return "No finding in what could be read; see the warnings."
+    devices = [summary.device for summary in job.summaries if summary.device]
+    shares = [device.idle_us / device.span_us for device in devices if device.span_us]
     if not shares or fmean(shares) < _MOSTLY_IDLE:
         return "Nothing stands out in what these traces recorded."
-    return (
-        f"No single cause stands out, yet the GPU is idle for {fmean(shares):.0%} of its span: the "
-        "host does not keep it fed. See the longest gaps; if they are all short, larger "
-        "micro-batches or CUDA graphs would help. The profiler itself slows the host."
-    )
-
-
-def _shorten(stack: Sequence[str], limit: int) -> list[str]:
-    lines = [name if len(name) <= _MAX_NAME else f"{name[:_MAX_NAME]}..." for name in stack]
-    if len(lines) <= limit:
-        return lines
-    # An autograd node at the top says more than the script's first frame would.
-    top = [] if names.frame(stack[0]) else lines[:1]
-    return [*top, "...", *lines[len(top) + 1 - limit :]]
-
-
-def _more(items: Sequence[object], shown: int) -> str:
-    return f" --json has {len(items) - shown:,} more." if len(items) > shown else ""
+    gaps = [gap for summary in job.summaries for gap in summary.gaps]
+    if 2 * sum(gap.starved_us for gap in gaps) < sum(gap.duration_us for gap in gaps):
+        why = "Its longest gaps had work queued, so look for another process on that GPU."
+    else:
+        why = (
+            "The host does not keep it fed, and the profiler slows the host: see the longest gaps."
+        )
+    idle = f"the GPU is idle for {fmean(shares):.0%} of its span"
+    return f"No single cause stands out, yet {idle}. {why}"

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from megatron.hotpath.analysis.sources.traces.arrivals import Arrivals
 from megatron.hotpath.analysis.sources.traces.model import RankSummary
 from megatron.hotpath.analysis.step_times import StepTimes
-from megatron.hotpath.analysis.traces.arrivals import Arrivals
 from megatron.hotpath.reports import HeatMap, StepChart
 
 

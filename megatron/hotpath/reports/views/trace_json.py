@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from megatron.hotpath.analysis.sources.traces.arrivals import Arrivals
 from megatron.hotpath.analysis.sources.traces.model import CallSite, RankSummary
-from megatron.hotpath.analysis.traces.arrivals import Arrivals
 
 _PROMISED_PHASES = ("forward", "backward", "optimizer", "data")
 _STEP_KEYS = ("total_us", "elapsed_us", "phase_us", "device")
@@ -33,6 +33,7 @@ def _rank(summary: RankSummary) -> dict[str, Any]:
         "file": summary.file,
         "has_stacks": summary.has_stacks,
         "device": summary.device,
+        "missing_kernels": summary.lost_kernels,
         "steps": [
             {"step": s.number, **_pick(s, _STEP_KEYS)} for s in summary.steps if summary.has_steps
         ],

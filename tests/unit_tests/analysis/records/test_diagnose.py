@@ -229,7 +229,7 @@ def test_waiting_for_a_missing_rank_is_not_blamed_on_the_network(tmp_path):
     (write(tmp_path, on([3], backward=400)) / "rank-00003.jsonl").unlink()
     diagnosis = diagnose(load_run(tmp_path))
     (finding,) = diagnosis.findings
-    assert finding.cause == "unexplained" and "whose record is missing" in finding.evidence
+    assert finding.cause == "unexplained" and "that is missing here" in finding.evidence
     assert "rank 3 is missing" in diagnosis.warnings[0]
 
 

@@ -57,7 +57,7 @@ def test_a_bad_file_is_a_warning_in_a_folder_and_an_error_by_name(tmp_path, caps
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"\x89PNG", "neither JSON nor gzipped JSON"),
+        (b"\x89PNG", "not JSON, gzipped JSON or an Nsight export"),
         (b'{"model": "gpt"}', 'no "traceEvents"'),
         (b"[1, 2, 3]", "does not hold trace events"),
         (b'[{"name": "a"}, {"name": "b"}]', "does not hold trace events"),

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron.hotpath.analysis.sources.traces.intervals import Intervals
-from megatron.hotpath.analysis.sources.traces.job import load_steps
+from megatron.hotpath.analysis.sources.traces.for_comparing import load_steps
 from megatron.hotpath.analysis.sources.traces.model import DeviceTime
 from megatron.hotpath.analysis.sources.traces.names import Kind, classify
-from megatron.hotpath.analysis.sources.traces.summary import summarize
+from megatron.hotpath.analysis.sources.traces.kinds_of_file import summarize_file
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.formats.phases import Phase
 from tests.unit_tests.analysis.traces.builders import (
@@ -20,6 +20,12 @@ from tests.unit_tests.analysis.traces.builders import (
     TraceBuilder,
     steady,
 )
+
+
+def summarize(path):
+    (summary,) = summarize_file(path)
+    return summary
+
 
 STAT = "<built-in function stat>"
 TRAIN_STEP = "megatron.training.training.train_step"

@@ -8,6 +8,7 @@ import msgspec
 class Args(msgspec.Struct, frozen=True, gc=False):
     correlation: int | None = None  # shared by a launch and the device event it caused
     call_stack: Any = msgspec.field(default=None, name="Call stack")  # before torch 1.12
+    group: Any = msgspec.field(default=None, name="Process Group Name")  # of a collective
 
 
 class Event(msgspec.Struct, gc=False):

@@ -9,6 +9,8 @@ from megatron.hotpath.formats.record import FILE_NAME
 
 _JSON = re.compile(r"[^.].*\.json(\.gz)?")
 _TRACE = re.compile(r"(rank[-_]?\d+|[^.].*\.trace)\.json(\.gz)?")
+_NSIGHT = re.compile(r"[^.].*\.(sqlite|nsys-rep)")
+_USE_REPORT = ". For the step record that is there, use `hotpath report`"
 
 
 def find_traces(paths: Iterable[str | Path]) -> dict[Path, bool]:
@@ -27,10 +29,9 @@ def find_traces(paths: Iterable[str | Path]) -> dict[Path, bool]:
         if not files:
             recorded = any(path.glob("rank-*.jsonl")) or any(path.glob("hotpath/rank-*.jsonl"))
             raise UsageError(
-                f"no traces (rank-N.json.gz, *.pt.trace.json) in {path}, or in a torch_profile "
-                "folder beside it. Megatron writes them with --profile --use-pytorch-profiler"
-                + ". For the step record that is there, use `hotpath report`"
-                * recorded
+                f"no traces (rank-N.json.gz, *.pt.trace.json, *.sqlite) in {path}, or in a "
+                "torch_profile folder beside it. Megatron writes them with --profile "
+                f"--use-pytorch-profiler{_USE_REPORT * recorded}"
             )
         for file in files:
             found.setdefault(file.resolve(), (file, named))
@@ -43,6 +44,8 @@ def _in_folder(folder: Path) -> list[Path]:
         return here
     if inside := _matching(folder / "torch_profile", _JSON):
         return inside
+    if exports := _matching(folder, _NSIGHT):
+        return exports
     # Megatron writes to <tensorboard-dir>/../torch_profile.
     is_tensorboard_dir = not here or any(folder.glob("*tfevents*"))
     if is_tensorboard_dir and (
@@ -56,5 +59,8 @@ def _matching(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
     if not folder.is_dir():
         return []
     files = {file for file in folder.iterdir() if pattern.fullmatch(file.name) and file.is_file()}
-    # `gunzip -k` leaves the same trace twice.
-    return sorted(file for file in files if file.with_name(f"{file.name}.gz") not in files)
+    # `gunzip -k` and `nsys export` leave the same trace twice.
+    files -= {file.with_suffix("") for file in files if file.suffix == ".gz"}
+    files -= {file.with_suffix(".nsys-rep") for file in files if file.suffix == ".sqlite"}
+    # Files that name no rank get one in this order, so 10 must come after 9.
+    return sorted(files, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), file.name))

@@ -7,20 +7,20 @@ import numpy as np
 from megatron.hotpath.analysis.sources.traces import names
 from megatron.hotpath.analysis.sources.traces.device import Device
 from megatron.hotpath.analysis.sources.traces.intervals import Intervals, Rows, Times
-from megatron.hotpath.analysis.sources.traces.model import CallSite, Stall
+from megatron.hotpath.analysis.sources.traces.model import ByStep, CallSite, Stall
 from megatron.hotpath.analysis.sources.traces.names import Kind
 from megatron.hotpath.analysis.sources.traces.stacks import Stack, spell_out, stacks_of
 from megatron.hotpath.analysis.sources.traces.table import Trace
-from megatron.hotpath.analysis.sources.traces.timeline import Timeline
+from megatron.hotpath.analysis.sources.traces.timeline import NO_STEP, Timeline
 from megatron.hotpath.formats import known_sites
 
 _REFILL_US = 1000.0  # after a wait, idle time this soon is put down to the emptied queue
 _PROFILER_FILES = ("torch/profiler/profiler.py", "torch/autograd/profiler.py")
 
 
-def file_calls(trace: Trace, timeline: Timeline) -> list[CallSite]:
+def file_calls(trace: Trace, timeline: Timeline, device: Device) -> list[CallSite]:
     rows = trace.select(Kind.FILE)
-    return _by_site(trace, timeline, rows, rows["end"] - rows["start"], "file_io")
+    return _by_site(trace, timeline, rows, _starved(rows["start"], rows["end"], device), "file_io")
 
 
 def host_waits(trace: Trace, timeline: Timeline, device: Device) -> list[CallSite]:
@@ -28,7 +28,7 @@ def host_waits(trace: Trace, timeline: Timeline, device: Device) -> list[CallSit
     rows = rows.take(np.argsort(rows["end"], kind="stable"))
     if len(rows) and _closes_the_trace(trace, rows[-1]):
         rows = rows[:-1]
-    return _by_site(trace, timeline, rows, _idle_after(rows, device.idle), "host_sync")
+    return _by_site(trace, timeline, rows, _idle_after(rows, device.fed.gaps()), "host_sync")
 
 
 def stall(trace: Trace, timeline: Timeline, device: Device, kind: Kind) -> Stall:
@@ -40,7 +40,19 @@ def stall(trace: Trace, timeline: Timeline, device: Device, kind: Kind) -> Stall
     spent = Intervals.of(rows.compress(counted))
     cost = max(0.0, spent.total - device.busy.overlap(spent))
     longest = float((spent.end - spent.start).max(initial=0))
-    return Stall(len(spent.start), spent.total, longest, cost, device.idle.overlap(spent))
+    by_step = _by_step(timeline, spent.start, spent.end, _starved(spent.start, spent.end, device))
+    return Stall(len(spent.start), spent.total, longest, cost, by_step)
+
+
+def _starved(start: Times, end: Times, device: Device) -> Times:
+    return (end - start - device.fed.within(start, end)).clip(0)
+
+
+def _by_step(timeline: Timeline, start: Times, end: Times, cost: Times) -> ByStep:
+    steps, places = np.unique(timeline.step_at(start), return_inverse=True)
+    sums = np.array([np.bincount(places, weights) for weights in (None, end - start, cost)]).T
+    pairs = zip(steps.tolist(), sums, strict=True)
+    return {timeline.numbers[step]: figures for step, figures in pairs if step != NO_STEP}
 
 
 def _closes_the_trace(trace: Trace, wait: np.void) -> bool:
@@ -51,7 +63,7 @@ def _closes_the_trace(trace: Trace, wait: np.void) -> bool:
 
 
 def _idle_after(waits: Rows, idle: Intervals) -> Times:
-    """What each wait cost. The GPU works during a wait; it starves afterwards.
+    """What each wait cost. The GPU works during a wait; it starves afterwards, until a launch.
 
     Without the wait the host would have been ahead by the wait's length, so that is the most
     that removing it can gain.
@@ -77,12 +89,12 @@ def _by_site(
         frames, phase = spell_out(trace, stack)
         sites[(*frames, trace.names[name]), phase, apart] += indices
 
-    duration, in_steps = rows["end"] - rows["start"], timeline.in_steps(rows)
     found = []
     for (frames, phase, apart), indices in sites.items():
         python = list(filter(None, map(names.frame, frames)))
         if _is_the_profilers_own(python):
             continue
+        start, end = rows["start"][indices], rows["end"][indices]
         found.append(
             CallSite(
                 call=names.file_call(frames[-1]) or frames[-1],
@@ -91,9 +103,8 @@ def _by_site(
                 background=apart,
                 known=known_sites.explain(python, cause),
                 count=len(indices),
-                total_us=float(duration[indices].sum()),
-                count_in_steps=int(in_steps[indices].sum()),
-                cost_us=0.0 if apart else float(cost[indices] @ in_steps[indices]),
+                total_us=float((end - start).sum()),
+                by_step={} if apart else _by_step(timeline, start, end, cost[indices]),
             )
         )
     return sorted(found, key=lambda site: (site.background, -site.total_us))

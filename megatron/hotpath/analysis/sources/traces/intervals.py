@@ -45,9 +45,19 @@ class Intervals:
     def gaps(self) -> "Intervals":
         return Intervals(self.end[:-1], self.start[1:])
 
+    def without(self, other: "Intervals") -> "Intervals":
+        edges = np.unique(np.concatenate([self.start, self.end, other.start, other.end]))
+        middle = (edges[:-1] + edges[1:]) / 2
+        kept = self.holds(middle) & ~other.holds(middle)
+        return Intervals.union(edges[:-1][kept], edges[1:][kept])
+
     def within(self, start: Times, end: Times) -> Times:
         """How much of this set lies in each of the given intervals."""
         return self._before(end) - self._before(start)
+
+    def holds(self, times: Times) -> NDArray[np.bool_]:
+        last = np.searchsorted(self.start, times, side="right") - 1
+        return np.asarray(times <= np.append(self.end, -np.inf)[last])
 
     def overlap(self, other: "Intervals") -> float:
         return float(self.within(other.start, other.end).sum())

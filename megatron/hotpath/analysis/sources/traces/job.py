@@ -1,90 +1,104 @@
 """The traces of one job, read and given their ranks."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
+from megatron.hotpath.analysis.sources.traces import unnamed
+from megatron.hotpath.analysis.sources.traces.arrivals import Arrivals, compare_arrivals
 from megatron.hotpath.analysis.sources.traces.files import find_traces
 from megatron.hotpath.analysis.sources.traces.model import RankSummary
 from megatron.hotpath.analysis.sources.traces.parallel import summarize_all
-from megatron.hotpath.analysis.sources.traces.summary import NO_STACKS
-from megatron.hotpath.analysis.step_times import StepTimes
+from megatron.hotpath.analysis.sources.traces.places import places
 from megatron.hotpath.base.errors import UsageError
-from megatron.hotpath.base.text import name_numbers
+from megatron.hotpath.base.text import counted, name_numbers
+from megatron.hotpath.formats.record import Start
 
-_BEHIND = 1.1
+NO_FILE_CALLS = (
+    "no Python stacks, so file calls cannot be seen. Record them with "
+    "--pytorch-profiler-collect-callstack (Megatron), with_stack=True (torch.profiler) or "
+    "--trace=cuda,nvtx,osrt (nsys)"
+)
+_MOST_WARNINGS = 8  # of those about files
 
 
 @dataclass(frozen=True)
 class Job:
-    summaries: list[RankSummary]  # by rank
+    summaries: list[RankSummary]  # by rank, with one for each file of a rank
+    ranks: list[RankSummary]  # those that are judged together, one for each rank
+    starts: list[Start]  # their places
+    arrivals: list[Arrivals]
     warnings: list[str]
 
 
 def load_job(paths: Iterable[str | Path]) -> Job:
-    results = summarize_all(find_traces(paths))
+    files = find_traces(paths)
+    summaries, warnings = _read(files, frozenset())
+    if (comm := unnamed.find(summaries)) and all(path.is_file() for path in files):
+        summaries, warnings = _read(files, comm)
+    ranks = _one_each(summaries, warnings)
+    starts = places(ranks)
+    warnings = [*_rank_warnings(summaries), *_few([*warnings, *_file_warnings(summaries)])]
+    return Job(summaries, ranks, starts, compare_arrivals(ranks, starts), warnings)
+
+
+def _read(files: Mapping[Path, bool], comm: frozenset[int]) -> tuple[list[RankSummary], list[str]]:
+    results = summarize_all(files, comm)
     problems = [result for result in results if isinstance(result, str)]
-    summaries = [result for result in results if isinstance(result, RankSummary)]
+    summaries = [summary for result in results if isinstance(result, list) for summary in result]
     if not summaries:
         others = f" (and {len(problems) - 1} more like it)" if problems[1:] else ""
         raise UsageError(problems[0] + others)
-    warnings = [f"left out: {problem}" for problem in problems]
-
     taken = {summary.rank for summary in summaries if summary.rank_known}
     free = (rank for rank in count() if rank not in taken)
     summaries = [s if s.rank_known else replace(s, rank=next(free)) for s in summaries]
     summaries.sort(key=lambda summary: summary.rank)
-    return Job(summaries, [*warnings, *_rank_warnings(summaries), *_file_warnings(summaries)])
+    return summaries, [f"left out: {problem}" for problem in problems]
 
 
-def load_steps(paths: Iterable[str | Path]) -> StepTimes:
-    """Step and phase times, for `hotpath compare`."""
-    job = load_job(paths)
-    rows: dict[tuple[int, int], tuple[float, dict[str, float]]] = {}
-    for summary in job.summaries:
-        if not summary.has_steps:
-            raise UsageError(
-                f"{summary.file} has no step markers, so its steps cannot be compared; "
-                "record it with a profiler schedule and profiler.step()"
-            )
-        for step in summary.steps:
-            if (summary.rank, step.number) in rows:
-                raise UsageError(
-                    f"{summary.file} repeats step {step.number} of rank {summary.rank}; "
-                    "give the traces of one run on each side"
-                )
-            rows[summary.rank, step.number] = step.in_ms()
-    warnings = [w for w in job.warnings if not w.endswith(NO_STACKS)]
-    steps = [step for summary in job.summaries for step in summary.steps]
-    if sum(s.elapsed_us for s in steps) > _BEHIND * sum(s.total_us for s in steps):
+def _one_each(summaries: Sequence[RankSummary], warnings: list[str]) -> list[RankSummary]:
+    """A profiler that repeats leaves several files of a rank. The latest is past any warm-up."""
+    marked = [summary for summary in summaries if summary.has_steps] or summaries
+    latest = {s.rank: s for s in sorted(marked, key=lambda summary: summary.steps[-1].number)}
+    if len(latest) < len(summaries):
         warnings.append(
-            "the GPU runs behind the host, so the step is timed to its last kernel, and is longer "
-            "than its phases, which are the host's"
+            f"the findings are from {len(latest)} of the {len(summaries)} traces: each rank's "
+            "latest, and only those with step markers if any has them"
         )
-    return replace(StepTimes.from_rows(rows, warnings), figures=_calls(job.summaries, len(rows)))
+    return [latest[rank] for rank in sorted(latest)]
 
 
-def _calls(summaries: Sequence[RankSummary], steps: int) -> dict[str, float]:
-    """Per rank and step. Without stacks a trace shows no file call, and without a GPU no wait."""
-    sites = {}
-    if all(summary.has_stacks for summary in summaries):
-        sites["file_calls"] = [site for summary in summaries for site in summary.file_calls]
-    if all(summary.device for summary in summaries):
-        sites["host_waits"] = [site for summary in summaries for site in summary.host_waits]
-    return {
-        name: sum(site.count_in_steps for site in found if not site.background) / max(steps, 1)
-        for name, found in sites.items()
+def _few(warnings: list[str]) -> list[str]:
+    more = len(warnings) - _MOST_WARNINGS
+    return warnings[:_MOST_WARNINGS] + [f"and {more:,} more like these"] * (more > 0)
+
+
+def _lacks(summary: RankSummary) -> list[str]:
+    lacks = {
+        f"{counted(summary.lost_kernels, 'kernel')} that the host launched "
+        f"{'is' if summary.lost_kernels == 1 else 'are'} missing, or without a time. The GPU's "
+        "idle time is unknown there, and nothing is blamed on it": summary.lost_kernels,
+        "no step markers, so figures are for the whole trace": not summary.has_steps,
+        "no device events, so GPU time and waits cannot be told": not summary.device,
+        "no host operators, so phases and call sites cannot be told": not summary.has_operators,
+        NO_FILE_CALLS: not summary.shows_files,
     }
+    return [note for note, applies in lacks.items() if applies]
 
 
 def _rank_warnings(summaries: Sequence[RankSummary]) -> list[str]:
-    warnings = [
-        f"{summary.file} names no rank; it is shown as rank {summary.rank}"
-        for summary in summaries
-        if not summary.rank_known
-    ]
+    warnings = []
+    if guessed := [summary for summary in summaries if not summary.rank_known]:
+        others = len({summary.file for summary in guessed}) - 1
+        warnings.append(
+            f"{guessed[0].file} names no rank{f', nor do {others} more' * bool(others)}; "
+            f"{'they are' if guessed[1:] else 'it is'} shown as "
+            f"{name_numbers('rank', (summary.rank for summary in guessed))}"
+            + ", in the order of their files and processes"
+            * bool(guessed[1:])
+        )
     files = Counter(summary.rank for summary in summaries)
     if repeated := [rank for rank in files if files[rank] > 1]:
         warnings.append(f"{name_numbers('rank', repeated)}: several files, each shown by itself")
@@ -101,10 +115,10 @@ def _file_warnings(summaries: Sequence[RankSummary]) -> list[str]:
     """Each warning once, with the files that it is about."""
     about: dict[str, list[RankSummary]] = defaultdict(list)
     for summary in summaries:
-        for warning in summary.warnings:
+        for warning in (*summary.warnings, *_lacks(summary)):
             about[warning].append(summary)
     return [
         f"{name_numbers('rank', (s.rank for s in group)) if group[1:] else group[0].file.name}: "
         f"{warning}"
-        for warning, group in about.items()
+        for warning, group in sorted(about.items(), key=lambda item: -len(item[1]))
     ]

@@ -3,8 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron.hotpath.analysis.sources.traces.intervals import Times
+from megatron.hotpath.analysis.sources.traces.intervals import Rows, Times
 from megatron.hotpath.formats.known_sites import KnownSite
+
+# By step number: how many calls, their time on the host, and the time for which they left the GPU
+# with nothing to do. With no GPU, that is all of their time.
+type ByStep = dict[int, Times]
+COUNT, HOST, COST = range(3)
 
 
 @dataclass(frozen=True)
@@ -17,12 +22,31 @@ class DeviceTime:
 
 @dataclass(frozen=True)
 class Collectives:
-    """One rank's communication in one step, by name and then in order of starting."""
+    """One rank's communication in one step, by channel and then in order of starting."""
 
-    counts: tuple[tuple[str, int], ...]  # equal on ranks that play the same part
-    start: Times
-    end: Times
-    exposed_us: float
+    channels: tuple[tuple[str, str, int], ...]  # its group if that is told, its name, how many
+    rows: Rows  # with `start`, `end`, `exposed` and `transfer`
+
+
+@dataclass(frozen=True)
+class Transfers:
+    """Sends and receives outside the passes, as between pipeline stages."""
+
+    sure: bool  # if not, they may be an all-to-all's
+    leads: bool  # the rank works before it receives, as a first stage does
+    stretches: int  # of work between them. On a last stage, one for each microbatch
+    least_us: float
+
+
+@dataclass(frozen=True)
+class StepWork:
+    own_us: dict[str, float]  # by the phases that the trace shows. With the waits, the step
+    wait_us: dict[str, float]
+    pass_us: tuple[Times, Times]  # own time of each forward and backward pass, as they ran
+    ahead: int  # forward passes before the first backward one
+    transfers: Transfers | None
+    starved_us: float  # in short gaps, with nothing queued
+    unknown_us: float  # in which kernels that are missing from the trace may have run
 
 
 @dataclass(frozen=True)
@@ -31,12 +55,15 @@ class TraceStep:
     total_us: float  # on the host
     elapsed_us: float  # until both the host and the GPU are done with it
     phase_us: dict[str, float]
+    plain_phase_us: dict[str, float]  # as a trace with no labels of ours and no stacks shows them
     device: DeviceTime | None
     collectives: Collectives | None
+    work: StepWork
 
-    def in_ms(self) -> tuple[float, dict[str, float]]:
+    def in_ms(self, *, plain: bool = False) -> tuple[float, dict[str, float]]:
         """The elapsed time and the phases, as `StepTimes` takes them."""
-        return self.elapsed_us / 1e3, {phase: us / 1e3 for phase, us in self.phase_us.items()}
+        phases = self.plain_phase_us if plain else self.phase_us
+        return self.elapsed_us / 1e3, {phase: us / 1e3 for phase, us in phases.items()}
 
 
 @dataclass(frozen=True)
@@ -48,8 +75,11 @@ class CallSite:
     known: KnownSite | None
     count: int
     total_us: float
-    count_in_steps: int
-    cost_us: float  # in the steps: a file call's time, or the GPU's idle time after a wait
+    by_step: ByStep
+
+    @property
+    def cost_us(self) -> float:
+        return float(sum(figures[COST] for figures in self.by_step.values()))
 
 
 @dataclass(frozen=True)
@@ -60,13 +90,14 @@ class Stall:
     total_us: float
     longest_us: float
     cost_us: float  # the part in which the GPU was idle; all of it with no device events
-    in_gaps_us: float  # the part of the cost that lies between two device events
+    by_step: ByStep
 
 
 @dataclass(frozen=True)
 class Gap:
     at_us: float  # from the start of the trace
     duration_us: float
+    starved_us: float  # the part in which nothing was queued
     step: int | None
     phase: str
     stack: tuple[str, ...]  # what the host was in for at least half of the gap
@@ -78,9 +109,13 @@ class RankSummary:
     rank: int
     rank_known: bool
     world_size: int | None
+    groups: dict[str, tuple[int, ...]]  # the ranks in each of Megatron's groups that it is in
     has_steps: bool  # if not, `steps` is one step that covers the trace
     has_stacks: bool
-    pipelined: bool
+    has_labels: bool
+    has_operators: bool
+    shows_files: bool
+    cut: bool
     steps: list[TraceStep]
     device: DeviceTime | None
     file_calls: list[CallSite]
@@ -89,6 +124,8 @@ class RankSummary:
     loader: Stall
     gc: Stall
     allocator: Stall
+    lost_kernels: int
+    kernel_sample: Rows  # for unnamed.py
     warnings: list[str]
 
     @property

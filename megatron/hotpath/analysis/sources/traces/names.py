@@ -14,6 +14,7 @@ class Kind(IntFlag):
     COMM = auto()
     COPY = auto()
     BLOCKING_COPY = auto()  # to pageable memory: its "async" launch waits for it
+    TRANSFER = auto()  # between two ranks; on the host for gloo
     # On the host.
     OPERATOR = auto()  # and labels
     PYTHON = auto()
@@ -30,7 +31,13 @@ class Kind(IntFlag):
     GC = auto()
     LOADER = auto()
     GLOO = auto()
-    POINT_TO_POINT = auto()
+    LAUNCH = auto()  # of a kernel
+    SEND = auto()
+    RECEIVE = auto()
+    ALL_TO_ALL = auto()  # which NCCL makes of transfers
+    FORWARD_PASS = auto()  # one microbatch, on one chunk
+    BACKWARD_PASS = auto()
+    LABEL = auto()  # that only a patched run has
     # The phase that a host event opens. Where they nest, the earlier of these wins, so a forward
     # pass that is recomputed in backward counts as backward.
     EVALUATION = auto()
@@ -47,7 +54,11 @@ class Kind(IntFlag):
 
 
 # The labels of a patched run, and the phases that a trace can show.
-_LABELS = {phase.value: Kind[phase.name] for phase in MARKED if phase.name in Kind.__members__}
+_LABELS = {
+    phase.value: Kind[phase.name] | Kind.LABEL | Kind.__members__.get(f"{phase.name}_PASS", 0)
+    for phase in MARKED
+    if phase.name in Kind.__members__
+}
 _OPENED = {phase.name: phase.key for phase in MARKED if phase.key in phases.PHASES}
 PHASES = {_OPENED[name]: kind for name, kind in Kind.__members__.items() if name in _OPENED}
 
@@ -56,7 +67,9 @@ _MEMSETS = {"gpu_memset", "memset"}
 _COPIES = {"gpu_memcpy", "memcpy"}
 # The profiler's own bookkeeping, and host ranges drawn again on the device's rows.
 _IGNORED = {"trace", "overhead", "gpu_user_annotation", "cuda_sync", "cuda_profiler_range"}
-_COMM_KERNEL = re.compile(r"\b(?:nccl|rccl|msccl|oneccl|xccl|deep_ep::)", re.IGNORECASE)
+_COMM_KERNEL = re.compile(
+    r"\b(?:nccl|rccl|msccl|oneccl|xccl|deep_ep::|nvshmem|k?userbuffers_)", re.IGNORECASE
+)
 
 # Calls that name a path. `os.read`, `os.close` and `os.fstat` are left out: on the training
 # thread they are nearly always the loader's pipes, and a trace does not say what a descriptor is.
@@ -69,6 +82,11 @@ _FILE_CALL = re.compile(
     r"|<built-in method (read\w*|write\w*|flush|stat) of "
     r"(?:_io\.(?:Buffered\w+|FileIO|TextIOWrapper)|posix\.DirEntry) "
 )
+# The C library's names for them, such as `__xstat64` and `openat`.
+_LIBRARY_CALL = re.compile(
+    rf"(?:__f?x?|f(?=open|statat))?({PATH_CALL.pattern}|lxstat|opendir|preadv?|pwritev?)"
+    r"(?:at|x)?(?:64)?(?:_2)?"
+)
 _FRAME = re.compile(r"(.*)\(\d+\): (\S+)")
 # These differ between objects, and would make one call site look like many.
 _INSTANCE = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")
@@ -80,6 +98,7 @@ def _rules(*rules: tuple[Kind, str]) -> list[tuple[Kind, re.Pattern[str]]]:
 
 
 _RUNTIME_RULES = _rules(
+    (Kind.LAUNCH, r"(?:cuda|cu|hip)\w*Launch\w*Kernel|(?:cuda|cu|hip)GraphLaunch"),
     (Kind.WAIT, r"(?:cuda|cu|hip|mtia)(?:Device|Stream|Event|Ctx|Thread)Synchronize"),
     (Kind.WAIT, r"(?:cuda|cu|hip)Memcpy(?:DtoH|HtoD|WithStream)?(?:_v2|_ptds)?$"),
     (Kind.WAIT, r"ze\w+Synchronize|(?:ur|pi)(?:Events?Wait|QueueFinish)"),
@@ -95,7 +114,13 @@ _OPERATOR_RULES = _rules(
     (Kind.GC, r"Python GC"),
     (Kind.TENSOR_OP, r"aten::"),
     (Kind.GLOO, r"gloo:"),
-    (Kind.POINT_TO_POINT, r"(?:c10d::|gloo:|nccl:)(?:send|recv)"),
+    (Kind.TRANSFER, r"gloo:(?:send|recv)"),
+    (Kind.SEND, r"(?:c10d::|gloo:|nccl:)send"),
+    (Kind.RECEIVE, r"(?:c10d::|gloo:|nccl:)recv"),
+    (Kind.ALL_TO_ALL, r"c10d::alltoall|nccl:all_to_all"),
+    (Kind.PROFILER_STEP, r"megatron\.bridge\.[\w.]+\.training_step_\d{1,18}$"),
+    (Kind.TRAIN_STEP, r"megatron\.bridge\.[\w.]+\.train_step$"),
+    (Kind.OPTIMIZER, r"megatron\.bridge\.[\w.]+\.optimizer_step$"),
     (Kind.OPTIMIZER, r"Optimizer\.step#|(?:## )?optimizer(?: ##)?$"),
     (Kind.FORWARD, r"\w*DataParallel\.forward$|(?:## )?forward(?: ##)?$"),
     (Kind.BACKWARD, r"(?:## )?backward(?: ##)?$"),
@@ -110,6 +135,8 @@ _PYTHON_RULES = _rules(
     (Kind.LOADER | Kind.DATA, r".*utils/data/dataloader\.py\(\d+\): __next__$"),
     (Kind.BACKWARD, r".*: backward_step$|<built-in method run_backward "),
     (Kind.BACKWARD, r".*torch/autograd/__init__\.py\(\d+\): backward$"),
+    (Kind.FORWARD_PASS, r".*pipeline_parallel/schedules\.py\(\d+\): forward_step$"),
+    (Kind.BACKWARD_PASS, r".*pipeline_parallel/schedules\.py\(\d+\): backward_step$"),
     (Kind.GRAD_SYNC, r".*: finalize_model_grads$"),
     (Kind.OPTIMIZER, r".*optimizer\.py\(\d+\): step$"),
     (Kind.FORWARD, r"nn\.Module: |.*: forward(?:_step)?$"),
@@ -117,6 +144,7 @@ _PYTHON_RULES = _rules(
 
 
 def tidy(name: str) -> str:
+    name = name.partition(", seq = ")[0].partition(", op_id = ")[0]  # an operator's NVTX range
     if name.startswith("nn.Module: "):
         return _MODULE_NUMBER.sub("", name)
     return _INSTANCE.sub("", name)
@@ -128,7 +156,11 @@ def classify(category: str, name: str) -> int:
     if category in _IGNORED:
         return 0
     if category in _KERNELS:
-        return Kind.COMM if _COMM_KERNEL.search(name.partition("<")[0]) else Kind.COMPUTE
+        if not _COMM_KERNEL.search(name.partition("<")[0]):
+            return Kind.COMPUTE
+        return Kind.COMM | (Kind.TRANSFER if "SendRecv" in name else 0)
+    if category == "os":
+        return Kind.FILE if file_call(name) else 0
     if category in _MEMSETS:
         return Kind.COMPUTE
     if category in _COPIES:
@@ -146,9 +178,11 @@ def classify(category: str, name: str) -> int:
 
 
 def file_call(name: str) -> str | None:
-    """`stat` for `<built-in function stat>`."""
-    match = _FILE_CALL.match(name)
-    return (match[1] or match[2]) if match else None
+    """`stat` for `<built-in function stat>`, or for `stat64`."""
+    if match := _FILE_CALL.match(name):
+        return match[1] or match[2]
+    match = _LIBRARY_CALL.fullmatch(name)
+    return match and {"lxstat": "lstat", "opendir": "listdir"}.get(match[1], match[1])
 
 
 def frame(name: str) -> Frame | None:

@@ -79,7 +79,9 @@ class Reader:
             if first == b"[":
                 return buffer.lstrip()[1:]
             if first not in (b"{", b""):
-                raise BadTraceError("is not a profiler trace: it is neither JSON nor gzipped JSON")
+                raise BadTraceError(
+                    "is not a profiler trace: it is not JSON, gzipped JSON or an Nsight export"
+                )
             if key := _EVENTS_KEY.search(buffer):
                 self._find_job(buffer[: key.start()])
                 return buffer[key.end() :]

@@ -1,56 +1,49 @@
-"""Reduce one trace file to its summary."""
+"""Reduce one rank's events to its summary."""
 
 import re
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from megatron.hotpath.analysis.sources.traces import host
+from megatron.hotpath.analysis.sources.traces import host, unnamed
+from megatron.hotpath.analysis.sources.traces.communication import Communication
 from megatron.hotpath.analysis.sources.traces.device import Device
 from megatron.hotpath.analysis.sources.traces.model import RankSummary, TraceStep
 from megatron.hotpath.analysis.sources.traces.names import Kind
-from megatron.hotpath.analysis.sources.traces.table import load
+from megatron.hotpath.analysis.sources.traces.step_work import Accounts
+from megatron.hotpath.analysis.sources.traces.table import Trace
 from megatron.hotpath.analysis.sources.traces.timeline import (
-    elapsed_times,
+    elapsed,
     find_timeline,
-    phase_times,
+    phase_spans,
+    split,
 )
 
 _RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_]?(\d{1,9})(?!\d)", re.IGNORECASE)
-
-NO_STACKS = (
-    "no Python stacks, so file calls cannot be seen. Record them with "
-    "--pytorch-profiler-collect-callstack (Megatron) or with_stack=True (torch.profiler)"
-)
+_GROUP = re.compile(r"(PIPELINE|TENSOR|CONTEXT|EXPERT)_(?:MODEL_)?PARALLEL_GROUP")
 
 
-def summarize(path: Path, on_progress: Callable[[int], None] = lambda _: None) -> RankSummary:
-    trace = load(path, on_progress)
+def summarize(trace: Trace, path: Path) -> RankSummary:
     timeline = find_timeline(trace)
     device = Device(trace, timeline)
+    comm = Communication(trace, timeline, device)
     launched = device.events_by_step()
-    steps = [
-        TraceStep(number, float(total), float(elapsed), phases, device.time(events), collectives)
-        for number, total, elapsed, phases, events, collectives in zip(
+    start, end = elapsed(timeline, launched)
+    spans = phase_spans(trace, timeline)
+    plain = phase_spans(trace, timeline, without=Kind.LABEL | Kind.PYTHON)
+    steps = list(
+        map(
+            TraceStep,
             timeline.numbers,
-            timeline.end - timeline.start,
-            elapsed_times(timeline, launched),
-            phase_times(trace, timeline),
-            launched,
-            device.collectives_by_step(),
-            strict=True,
+            (timeline.end - timeline.start).tolist(),
+            (end - start).tolist(),
+            split(spans, timeline.start, timeline.end),
+            split(plain, timeline.start, timeline.end),
+            map(device.time, launched),
+            map(comm.collectives, comm.by_step),
+            Accounts(trace, timeline, device, start, end).steps(spans, comm),
         )
-    ]
+    )
     rank = _count(trace.job.get("rank"))
-    if rank is None and (in_name := _RANK_IN_NAME.search(path.name)):
-        rank = int(in_name[1])
-    lacks = {
-        "no step markers, so figures are for the whole trace": not timeline.marked,
-        "no device events, so GPU time and waits cannot be told": not len(device.events),
-        "no host operators, so phases and call sites cannot be told": not trace.has(
-            Kind.OPERATOR | Kind.PYTHON
-        ),
-        NO_STACKS: not trace.has(Kind.PYTHON),
-    }
     # `get_batch` also copies and broadcasts, so it stands in only where there is no DataLoader.
     loader = Kind.LOADER if trace.has(Kind.LOADER) else Kind.DATA
     return RankSummary(
@@ -58,19 +51,40 @@ def summarize(path: Path, on_progress: Callable[[int], None] = lambda _: None) -
         rank=rank or 0,
         rank_known=rank is not None,
         world_size=_count(trace.job.get("world_size")),
+        groups=_groups(trace.job.get("pg_config")),
         has_steps=timeline.marked,
         has_stacks=trace.has(Kind.PYTHON),
-        pipelined=trace.has(Kind.POINT_TO_POINT),
+        has_labels=trace.has(Kind.LABEL),
+        has_operators=trace.has(Kind.OPERATOR | Kind.PYTHON),
+        shows_files=trace.shows_files,
+        cut=trace.cut,
         steps=steps,
         device=device.time(device.events),
-        file_calls=host.file_calls(trace, timeline),
+        file_calls=host.file_calls(trace, timeline, device),
         host_waits=host.host_waits(trace, timeline, device),
         gaps=device.longest_gaps(),
         loader=host.stall(trace, timeline, device, loader),
         gc=host.stall(trace, timeline, device, Kind.GC),
         allocator=host.stall(trace, timeline, device, Kind.ALLOCATOR),
-        warnings=[*trace.warnings, *(note for note, applies in lacks.items() if applies)],
+        lost_kernels=device.lost,
+        kernel_sample=unnamed.sample(trace, timeline.numbers, launched, start),
+        warnings=trace.warnings,
     )
+
+
+def rank_in_name(path: Path) -> int | None:
+    found = _RANK_IN_NAME.search(path.name)
+    return int(found[1]) if found else None
+
+
+def _groups(config: Any) -> dict[str, tuple[int, ...]]:
+    found = {}
+    for group in config if isinstance(config, list) else ():
+        match group:
+            case {"pg_desc": str(name), "ranks": [_, *_] as ranks}:
+                if (kind := _GROUP.fullmatch(name)) and all(type(rank) is int for rank in ranks):
+                    found[kind[1].lower()] = tuple(ranks)
+    return found
 
 
 def _count(value: object) -> int | None:

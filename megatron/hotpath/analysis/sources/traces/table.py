@@ -1,7 +1,8 @@
 """A trace in memory: 28 bytes for each event with a duration, and every name once."""
 
+import sys
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
@@ -24,10 +25,10 @@ from megatron.hotpath.base.text import counted
 ROW = np.dtype([("start", "f8"), ("end", "f8"), ("name", "i4"), ("thread", "i4"), ("link", "i4")])
 NO_LINK = -1
 
-_MAX_CACHED_NAMES = 100_000  # names that hold an address need never repeat
+_MAX_CACHED = 100_000  # names that hold an address need never repeat
 _MAX_DURATION_US = 7 * 86_400e6  # longer is a clock that wrapped
 _BLOCKS_MERGED = 32  # fewer, larger arrays make each later pass cheaper
-_IGNORED = -1
+IGNORED = -1
 
 
 @dataclass
@@ -39,6 +40,10 @@ class Trace:
     call_stacks: list[str]
     job: dict[str, Any]
     warnings: list[str]
+    groups: dict[int, str] = field(default_factory=dict)  # of collectives, by link
+    cut: bool = False
+    shows_files: bool = False
+    steps_before: int = 0  # if this is a later part of a capture
 
     def select(self, kind: Kind) -> Rows:
         """The events with any of these bits, in order of their start."""
@@ -87,24 +92,30 @@ def load(path: Path, on_progress: Callable[[int], None] = lambda _: None) -> Tra
         f"skipped {counted(builder.untimed, 'event')} with no usable time": builder.untimed,
         "a second trace follows in the same file, and was not read": reader.another_trace_follows,
     }
+    kinds = np.array(builder.names.kinds, np.int64)
     return Trace(
         blocks,
-        [name for name, _ in builder.names],
-        np.array(builder.kinds, np.int64),
+        builder.names.texts,
+        kinds,
         list(builder.threads),
         list(builder.call_stacks),
         reader.job,
         [note for note, applies in notes.items() if applies],
+        builder.groups,
+        cut=bool(cut_short),
+        shows_files=bool((kinds & Kind.PYTHON.value).any()),
     )
 
 
-class _Memo(dict[Any, int]):
+class Memo(dict[Any, int]):
     """Looked up through `map`, a hit runs no Python."""
 
     def __init__(self, compute: Callable[[Any], int]) -> None:
         self._compute = compute
 
     def __missing__(self, key: Hashable) -> int:
+        if len(self) > _MAX_CACHED:
+            self.clear()
         self[key] = value = self._compute(key)
         return value
 
@@ -113,16 +124,34 @@ class _Memo(dict[Any, int]):
         return np.fromiter(numbers, np.int32, len(events))
 
 
+class Names:
+    def __init__(self) -> None:
+        self.texts: list[str] = []
+        self.kinds: list[int] = []
+        self._numbers: dict[tuple[str, str], int] = {}
+
+    def number(self, key: tuple[str | None, str | None]) -> int:
+        """Of a category and a name; or IGNORED."""
+        category, name = key[0] or "", tidy(key[1] or "")
+        if (name, category) not in self._numbers:
+            if not (kind := classify(category, name)):
+                return IGNORED
+            self._numbers[name, category] = len(self.kinds)
+            self.texts.append(name)
+            self.kinds.append(int(kind))
+        return self._numbers[name, category]
+
+
 class _Builder:
     def __init__(self) -> None:
-        self.names: dict[tuple[str, str], int] = {}
-        self.kinds: list[int] = []
+        self.names = Names()
+        self.groups: dict[int, str] = {}
         self.threads: dict[tuple[str, str], int] = {}
         self.call_stacks: dict[str, int] = {}
         self.untimed = 0
         self.saw_an_event = False
-        self._name_numbers = _Memo(self._number_name)
-        self._thread_numbers = _Memo(self._number_thread)
+        self._name_numbers = Memo(self.names.number)
+        self._thread_numbers = Memo(self._number_thread)
         self._origin = 0.0
         self._blocks: list[Rows] = []
         self._recent: list[Rows] = []
@@ -130,8 +159,6 @@ class _Builder:
         self._open: dict[tuple[Any, Any], list[Event]] = {}
 
     def add(self, events: list[Event]) -> None:
-        if len(self._name_numbers) > _MAX_CACHED_NAMES:
-            self._name_numbers.clear()
         types = {event.ph for event in events}
         self.saw_an_event |= any(types)
         paired = list(self._pair_up(events)) if types & {"B", "E"} else []
@@ -140,7 +167,7 @@ class _Builder:
         start = np.array([event.ts for event in events], np.float64)
         duration = np.array([event.dur for event in events], np.float64)
         timed = (np.abs(start) < 1e19) & (duration >= 0) & (duration < _MAX_DURATION_US)
-        wanted = names != _IGNORED
+        wanted = names != IGNORED
         self.untimed += int((wanted & ~timed).sum())
         timed &= wanted
         at_zero = timed & (start == 0)
@@ -154,6 +181,7 @@ class _Builder:
         rows["name"] = names
         rows["thread"] = self._thread_numbers.column(events, "pid", "tid")
         rows["link"] = self._links(events)
+        self._note_groups(events, rows)
         if at_zero.any():
             self._at_zero.append(rows.compress(at_zero))
         self._recent.append(rows.compress(timed))
@@ -193,6 +221,13 @@ class _Builder:
             for event in events
         ]
 
+    def _note_groups(self, events: list[Event], rows: Rows) -> None:
+        kinds = self.names.kinds
+        comm = [n for n in set(rows["name"].tolist()) - {IGNORED} if kinds[n] & Kind.COMM.value]
+        for at in np.flatnonzero(np.isin(rows["name"], comm)).tolist():
+            if (args := events[at].args) and args.correlation is not None and args.group:
+                self.groups[int(rows["link"][at])] = sys.intern(str(args.group))
+
     def _pair_up(self, events: list[Event]) -> Iterator[Event]:
         for event in (event for event in events if event.ph in ("B", "E")):
             begun = self._open.setdefault((event.pid, event.tid), [])
@@ -202,15 +237,6 @@ class _Builder:
                 yield replace(begin, ph="X", dur=event.ts - begin.ts)
             else:
                 self.untimed += 1
-
-    def _number_name(self, key: tuple[str | None, str | None]) -> int:
-        category, name = key[0] or "", tidy(key[1] or "")
-        if (name, category) not in self.names:
-            if not (kind := classify(category, name)):
-                return _IGNORED
-            self.names[name, category] = len(self.kinds)
-            self.kinds.append(int(kind))
-        return self.names[name, category]
 
     def _number_thread(self, key: tuple[Any, Any]) -> int:
         # Old profilers write one thread's id as a number here and as a string there.

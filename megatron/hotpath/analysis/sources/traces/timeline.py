@@ -1,6 +1,7 @@
 """The steps of a trace, the threads that they wait for, and their phases."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from megatron.hotpath.analysis.sources.traces.table import Trace
 from megatron.hotpath.formats import phases
 
 NO_STEP = -1
+_EMPTY = 0.05  # of a usual step
 
 
 @dataclass(frozen=True)
@@ -33,69 +35,94 @@ class Timeline:
     def in_steps(self, rows: Rows) -> NDArray[np.bool_]:
         return self.step_at(rows["start"]) != NO_STEP
 
+    def by_step(self, rows: Rows, begun: Times) -> list[Rows]:
+        steps = self.step_at(begun)
+        order = np.argsort(steps, kind="stable")
+        firsts = np.searchsorted(steps[order], np.arange(len(self.numbers)))
+        return np.split(rows.take(order), firsts)[1:]
+
 
 def find_timeline(trace: Trace) -> Timeline:
     threads = _foreground_threads(trace)
     marks = trace.select(Kind.PROFILER_STEP)
-    numbers = [int(trace.names[name].rpartition("#")[2]) for name in marks["name"]]
+    numbers = [int(re.split("[#_]", trace.names[name])[-1]) for name in marks["name"]]
     start, end = marks["start"], marks["end"]
     # A label and a Python frame can both mark one `train_step`; the union makes them one.
     calls = Intervals.of(trace.select(Kind.TRAIN_STEP))
     iterations = trace.select(Kind.ITERATION)
     if len(iterations) > len(marks):
         start, end = iterations["start"], iterations["end"]
-        numbers = list(range(1, len(start) + 1))
+        numbers = [trace.steps_before + n + 1 for n in range(len(start))]
     elif len(calls.start) > len(marks):
         # Run each on to the next, so that logging and checkpoints fall inside a step.
         closing = Intervals.of(trace.select(Kind.LOGGING | Kind.CHECKPOINT)).end
         last = max([calls.end[-1], *closing[-1:]])
         start, end = calls.start, np.append(calls.start[1:], last)
-        numbers = list(range(1, len(start) + 1))
+        numbers = [trace.steps_before + n + 1 for n in range(len(start))]
     elif not numbers:
         first, last = trace.extent
         return Timeline([0], np.array([first]), np.array([last]), False, threads)
-    # The profiler opens one more step just before it stops.
+    # The profiler opens one more step just before it stops, and stock Megatron's step 0 is empty.
     length = end - start
-    if len(numbers) > 1 and length[-1] < 0.05 * length[:-1].min():
-        numbers, start, end = numbers[:-1], start[:-1], end[:-1]
+    if len(numbers) > 1 and length[-1] < _EMPTY * np.median(length[:-1]):
+        numbers, start, end, length = numbers[:-1], start[:-1], end[:-1], length[:-1]
+    if len(numbers) > 1 and _is_empty(trace, start[0], end[0], float(np.median(length[1:]))):
+        numbers, start, end = numbers[1:], start[1:], end[1:]
     return Timeline(numbers, start, end, True, threads)
 
 
-def foreground_time(trace: Trace, timeline: Timeline, kind: Kind) -> Intervals:
+def _is_empty(trace: Trace, start: float, end: float, usual: float) -> bool:
+    """A host that runs ahead has a short first step too, but launches as much in it."""
+    blocks = trace.scan(Kind.LAUNCH)
+    launches = (((start <= block["start"]) & (block["start"] < end)).any() for block in blocks)
+    return end - start < _EMPTY * usual and not any(launches)
+
+
+def foreground_time(
+    trace: Trace, timeline: Timeline, kind: Kind, without: Kind | None = None
+) -> Intervals:
     blocks = (block.compress(timeline.in_foreground(block)) for block in trace.scan(kind))
+    if without:
+        blocks = (block.compress(~trace.are(block, without)) for block in blocks)
     return Intervals.merge([Intervals.of(block) for block in blocks])
 
 
-def phase_times(trace: Trace, timeline: Timeline) -> list[dict[str, float]]:
-    """Host time by phase in each step."""
-    covered = Intervals.merge([])
-    claimed = np.zeros(len(timeline.numbers))
-    columns = {}
-    for phase, kind in PHASES.items():
-        if trace.has(kind):
-            covered = Intervals.merge([covered, foreground_time(trace, timeline, kind)])
-            so_far = covered.within(timeline.start, timeline.end)
-            columns[phase], claimed = so_far - claimed, so_far
-    columns["other"] = timeline.end - timeline.start - claimed
-    in_step_order = sorted(columns, key=phases.PHASES.index)
-    return [
-        {phase: max(0.0, float(columns[phase][i])) for phase in in_step_order}
-        for i in range(len(timeline.numbers))
-    ]
+def phase_spans(
+    trace: Trace, timeline: Timeline, without: Kind | None = None
+) -> dict[str, Intervals]:
+    """Of the phases that the trace shows. Where they overlap, the earlier one counts."""
+    shown = trace.kinds[trace.kinds & (without or 0) == 0]
+    return {
+        phase: foreground_time(trace, timeline, kind, without)
+        for phase, kind in PHASES.items()
+        if (shown & kind.value).any()
+    }
 
 
-def elapsed_times(timeline: Timeline, launched: Sequence[Rows]) -> Times:
+def split(spans: Mapping[str, Intervals], start: Times, end: Times) -> list[dict[str, float]]:
+    """Each step's time in each of the spans that no earlier one covers, and the `other` time."""
+    covered, claimed, columns = Intervals.merge([]), np.zeros(len(start)), {}
+    for name, span in spans.items():
+        covered = Intervals.merge([covered, span])
+        so_far = covered.within(start, end)
+        columns[name], claimed = so_far - claimed, so_far
+    columns["other"] = end - start - claimed
+    in_step_order = [*(p for p in phases.PHASES if p in columns), *columns]
+    return [{p: max(0.0, float(columns[p][i])) for p in in_step_order} for i in range(len(start))]
+
+
+def elapsed(timeline: Timeline, launched: Sequence[Rows]) -> tuple[Times, Times]:
     """Each step from the end of the one before to its own, on the host and the GPU alike.
 
     A host that never waits runs ahead, and its markers then say nothing of the job's speed.
     """
     device_end = [events["end"].max(initial=-np.inf) for events in launched]
     end = np.maximum.accumulate(np.maximum(timeline.end, device_end))
-    elapsed = end - np.maximum(timeline.start, np.append(-np.inf, end[:-1]))
+    start = np.maximum(timeline.start, np.append(-np.inf, end[:-1]))
     if len(launched[0]):  # the GPU may have begun with work from before the trace
         span = device_end[0] - launched[0]["start"].min()
-        elapsed[0] = max(timeline.end[0] - timeline.start[0], span)
-    return elapsed
+        start[0] = end[0] - max(timeline.end[0] - timeline.start[0], span)
+    return start, end
 
 
 def _foreground_threads(trace: Trace) -> list[int]:

@@ -1,0 +1,101 @@
+"""Matches each collective across the ranks of its group, to tell its true length from waiting.
+
+A collective ends on all its ranks together, so the rank that came last spends the least time in
+it. Only durations are compared, never the clocks of two hosts.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from megatron.hotpath.analysis.sources.traces.intervals import Rows, Times
+from megatron.hotpath.analysis.sources.traces.model import RankSummary
+from megatron.hotpath.formats.record import Start
+
+_END_SLACK_US = 50.0
+
+
+@dataclass
+class StepLateness:
+    """One rank in one step. Times are those that no computation hid."""
+
+    step: int
+    collectives: int = 0
+    last_at: int = 0
+    in_comm_us: float = 0.0
+    late_us: float = 0.0  # how much longer the typical peer spent there; negative for an early rank
+    for_peers_us: float = 0.0  # spent waiting for another rank to arrive
+    lingering_us: float = 0.0  # spent in them after a peer had left
+
+
+@dataclass
+class Arrivals:
+    rank: int
+    steps: list[StepLateness] = field(default_factory=list)
+
+    @property
+    def judged(self) -> list[StepLateness]:
+        """Ranks start their profilers at different times, which in step one looks like lateness."""
+        return self.steps[1:] or self.steps
+
+
+def compare_arrivals(summaries: Sequence[RankSummary], starts: Sequence[Start]) -> list[Arrivals]:
+    """Of each rank that has peers. Where a trace names no group, those are its stage."""
+    by_step: dict[int, dict[tuple[object, ...], dict[int, Rows]]] = defaultdict(
+        lambda: defaultdict(dict)
+    )
+    for summary, start in zip(summaries, starts, strict=True):
+        for step in summary.steps:
+            if (found := step.collectives) is None:
+                continue
+            parts = np.split(found.rows, np.cumsum([count for *_, count in found.channels])[:-1])
+            for (group, name, _), rows in zip(found.channels, parts, strict=True):
+                if len(rows := rows.compress(~rows["transfer"]) if start.stages > 1 else rows):
+                    by_step[step.number][group or start.stage, name, len(rows)][start.rank] = rows
+    by_rank: dict[int, Arrivals] = {}
+    for number, channels in sorted(by_step.items()):
+        # Channels with the same members go together: many collectives tell the clocks' offset.
+        groups: dict[tuple[int, ...], list[list[Rows]]] = defaultdict(list)
+        for members in channels.values():
+            if len(members) > 1:
+                groups[tuple(members)].append(list(members.values()))
+        late = {rank: StepLateness(number) for ranks in groups for rank in ranks}
+        for ranks, parts_ in groups.items():
+            _compare(
+                np.concatenate([np.stack(each) for each in parts_], axis=1),
+                [late[r] for r in ranks],
+            )
+        for rank, lateness in late.items():
+            by_rank.setdefault(rank, Arrivals(rank)).steps.append(lateness)
+    return [by_rank[rank] for rank in sorted(by_rank)]
+
+
+def _typical_peer(values: Times) -> Times:
+    """For each rank, which is a row, the median of the other ranks."""
+    ordered = np.sort(values, axis=0)
+    middle = len(values) // 2
+    return np.where(values < ordered[middle], ordered[middle], ordered[middle - 1])
+
+
+def _compare(rows: Rows, members: list[StepLateness]) -> None:
+    """`rows` has a row for each member, and a column for each collective."""
+    duration, exposed = rows["end"] - rows["start"], rows["exposed"]
+    shortest, lead = duration.min(axis=0), _typical_peer(duration) - duration
+    # Take out each clock's offset. Ends that still differ were not one collective, or not one
+    # that waits for everybody.
+    end = rows["end"] - np.median(rows["end"] - rows["end"][0], axis=1, keepdims=True)
+    together = np.abs(end - np.median(end, axis=0)) <= 0.15 * np.abs(lead) + _END_SLACK_US
+    last = (duration == shortest) & (lead > 0) & together
+    since_all_came = np.clip(end - (end - duration).max(axis=0), shortest, duration)
+    for_peers = (exposed - since_all_came).clip(0)
+    lingering = (exposed - for_peers - shortest).clip(0)
+    in_comm = exposed.sum(axis=1)
+    for i, (member, late) in enumerate(zip(members, _typical_peer(in_comm) - in_comm, strict=True)):
+        member.collectives += rows.shape[1]
+        member.last_at += int(last[i].sum())
+        member.in_comm_us += float(in_comm[i])
+        member.late_us += float(late)
+        member.for_peers_us += float(for_peers[i].sum())
+        member.lingering_us += float(lingering[i].sum())

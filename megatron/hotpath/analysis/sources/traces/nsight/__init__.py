@@ -1,0 +1,59 @@
+"""Nsight Systems exports. One file holds several processes, and may not fit in memory.
+
+Its rows are in no order. `events` reads them once into a `spill` file, from which each process is
+summarized a few steps at a time, and `merge` joins those parts.
+"""
+
+import contextlib
+import shlex
+import shutil
+import sqlite3
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from megatron.hotpath.analysis.sources.traces.model import RankSummary
+from megatron.hotpath.analysis.sources.traces.nsight.events import Capture
+from megatron.hotpath.analysis.sources.traces.nsight.merge import merge
+from megatron.hotpath.analysis.sources.traces.nsight.spill import Spill
+from megatron.hotpath.analysis.sources.traces.reader import BadTraceError
+from megatron.hotpath.analysis.sources.traces.table import Trace
+
+
+@contextlib.contextmanager
+def exported(report: Path) -> Iterator[Path]:
+    def command(output: Path) -> list[str]:
+        return ["nsys", "export", "--type=sqlite", f"--output={output}", str(report.absolute())]
+
+    if not shutil.which("nsys"):
+        raise BadTraceError(
+            "is an Nsight Systems report, and nsys is not installed here. Export it where it is, "
+            f"and read the result: {shlex.join(command(report.absolute().with_suffix('.sqlite')))}"
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "export.sqlite")
+        done = subprocess.run(command(output), stdin=subprocess.DEVNULL, capture_output=True)
+        if done.returncode or not output.is_file():
+            said = (done.stderr.strip() or done.stdout.strip()).decode(errors="replace")
+            raise BadTraceError(f"could not be exported by nsys: {' '.join(said.split())[-300:]}")
+        yield output
+
+
+def summarize_processes(
+    path: Path, summarize: Callable[[Trace], RankSummary], on_progress: Callable[[int], None]
+) -> list[RankSummary]:
+    # Immutable, so that it takes no lock, which many cluster filesystems refuse.
+    address = f"{path.resolve().as_uri()}?mode=ro&immutable=1"
+    size = path.stat().st_size
+    with tempfile.TemporaryFile() as file:
+        try:
+            with contextlib.closing(sqlite3.connect(address, uri=True)) as database:
+                capture = Capture(
+                    database, Spill(file), lambda share: on_progress(int(share * size))
+                )
+        except sqlite3.Error as error:
+            raise BadTraceError(
+                f"is cut short, damaged or of an unknown schema: {error}"
+            ) from error
+        return [merge(capture.parts(process), summarize) for process in capture.processes]

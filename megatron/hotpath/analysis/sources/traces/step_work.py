@@ -1,0 +1,100 @@
+"""What one rank did in each step, as a step record would give it: on the GPU's clock, if any."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from megatron.hotpath.analysis.sources.traces.communication import Communication
+from megatron.hotpath.analysis.sources.traces.device import Device
+from megatron.hotpath.analysis.sources.traces.intervals import Intervals, Rows, Times
+from megatron.hotpath.analysis.sources.traces.model import StepWork, Transfers
+from megatron.hotpath.analysis.sources.traces.names import Kind
+from megatron.hotpath.analysis.sources.traces.table import Trace
+from megatron.hotpath.analysis.sources.traces.timeline import Timeline, foreground_time, split
+
+_SHORT_GAP_US = 1000.0  # between two launches, with nothing else in between
+_A_PASS = 0.15  # of the longest time between two transfers
+
+
+class Accounts:
+    """`start` and `end` are those of the steps, until both the host and the GPU are done."""
+
+    def __init__(
+        self, trace: Trace, timeline: Timeline, device: Device, start: Times, end: Times
+    ) -> None:
+        self._trace, self._timeline, self._device = trace, timeline, device
+        self._start, self._end = start, end
+
+    def steps(self, on_host: Mapping[str, Intervals], comm: Communication) -> Iterator[StepWork]:
+        trace, timeline, device = self._trace, self._timeline, self._device
+        # As in a record, a collection interrupts any phase, and `data` is the loader alone.
+        spans = {"gc": Intervals.of(trace.select(Kind.GC)), **on_host}
+        if trace.has(Kind.LOADER):
+            spans["data"] = foreground_time(trace, timeline, Kind.LOADER)
+        spans = {phase: self._on_device(span) for phase, span in spans.items()}
+        for phase in {"gc", "data"} & spans.keys():
+            spans[phase] = spans[phase].without(device.unknown)
+        exposed = comm.exposed
+        own = split({"waiting": exposed, **spans}, self._start, self._end)
+        unknown = device.unknown.without(device.busy).within(self._start, self._end)
+        gaps = device.fed.gaps()
+        short = gaps.end - gaps.start < _SHORT_GAP_US
+        starved = Intervals(gaps.start[short], gaps.end[short]).within(self._start, self._end)
+        passes = [self._passes(kind, exposed) for kind in (Kind.FORWARD_PASS, Kind.BACKWARD_PASS)]
+        calls = trace.select(Kind.SEND | Kind.RECEIVE)
+        for i, (rows, its_calls) in enumerate(
+            zip(comm.by_step, timeline.by_step(calls, calls["start"]), strict=True)
+        ):
+            forward, backward = (each[i] for each in passes)
+            waits = _waits(rows, spans)
+            # A collective may outlast the step that launched it.
+            scale = own[i].pop("waiting") / max(sum(waits.values()), 1e-9)
+            yield StepWork(
+                own_us=own[i],
+                wait_us={phase: us * scale for phase, us in waits.items()},
+                pass_us=(forward[:, 1], backward[:, 1]),
+                ahead=int((forward[:, 0] < backward[:, 0].min(initial=np.inf)).sum()),
+                transfers=self._transfers(rows.compress(rows["transfer"]), its_calls, forward, i),
+                starved_us=float(starved[i]),
+                unknown_us=float(unknown[i]),
+            )
+
+    def _on_device(self, span: Intervals) -> Intervals:
+        return Intervals.union(*map(self._device.caught_up, (span.start, span.end)))
+
+    def _passes(self, kind: Kind, exposed: Intervals) -> list[Rows]:
+        """By step: when each began, and its own time."""
+        span = foreground_time(self._trace, self._timeline, kind)
+        start, end = map(self._device.caught_up, (span.start, span.end))
+        steps = self._timeline.step_at(span.start)
+        both = np.stack([start, end - start - exposed.within(start, end)], axis=1)
+        return [both[steps == i] for i in range(len(self._start))]
+
+    def _transfers(self, rows: Rows, calls: Rows, forward: Rows, step: int) -> Transfers | None:
+        if not len(rows):
+            return None
+        between = rows["start"][1:] - np.maximum.accumulate(rows["end"])[:-1]
+        least = _A_PASS * between.max(initial=0)
+        if len(calls):
+            leads = bool(self._trace.are(calls[:1], Kind.SEND)[0])
+        elif len(forward):
+            leads = rows["start"][0] > forward[0, 0] + forward[0, 1] / 2
+        else:
+            leads = rows["start"][0] - self._start[step] > least
+        return Transfers(
+            sure=bool(len(calls) or len(forward)),
+            leads=bool(leads),
+            stretches=int((between > least).sum()),
+            least_us=float((rows["end"] - rows["start"]).min()),
+        )
+
+
+def _waits(rows: Rows, spans: Mapping[str, Intervals]) -> dict[str, float]:
+    """Each counts for the phase in which it ends."""
+    left = ~rows["transfer"]
+    waits = {"pipeline": float(rows["exposed"][~left].sum())}
+    for phase, span in spans.items():
+        if phase != "gc":
+            here = left & span.holds(rows["end"] - 0.5)
+            waits[phase], left = float(rows["exposed"][here].sum()), left & ~here
+    return waits | {"other": float(rows["exposed"][left].sum())}
