@@ -116,11 +116,16 @@ def diagnose(run: Run, calls: Sequence[Suspect] = ()) -> Diagnosis:
     if pipelines:
         findings += built_in.pipeline_bubble(model, pipelines, predictions)
     findings += built_in.launch_bound(run, on_calls_ms)
-    if budget["unexplained"] - _busy_machine_ms(run) >= floors.left_over:
+    warnings, left_ms = [*run.warnings, *_warnings(model)], budget["unexplained"]
+    if run.traced and (once := left_over.one_slow_step(shared)):
+        warnings, left_ms = [*warnings, once.warning], left_ms - once.ms / len(run.steps)
+    # In a single step, ranks differ by chance. What it does show is the better lead.
+    chance = run.traced and len(run.steps) == 1 and findings
+    if left_ms - _busy_machine_ms(run) >= floors.left_over and not chance:
         findings.append(left_over.unexplained(shared, budget["unexplained"]))
     return Diagnosis(
         costliest_first(findings),
-        [*run.warnings, *_warnings(model)],
+        warnings,
         budget,
         _ideal_parts(accounts, budget["ideal"]),
         pipelines,

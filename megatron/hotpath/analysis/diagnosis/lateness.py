@@ -186,7 +186,8 @@ class Lateness:
                 "With one step to go by, a profiler that started late looks the same: record four "
                 "steps or more to be sure." * (len(run.steps) + len(run.warm_up) == 1),
                 "Look at the late rank, not at those that wait: its GPU gaps, and its busy time "
-                "against its peers'. If it is only slower, check its GPU's clocks and its host.",
+                "against its peers'. Gaps with work queued point to another process on its GPU. "
+                "If it is only slower, check its GPU's clocks and its host.",
             )
         group = [row for row, its in enumerate(layout.groups) if its == layout.groups[top]]
         said = ""

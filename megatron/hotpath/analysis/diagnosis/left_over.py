@@ -1,5 +1,7 @@
 """The finding for time that no cause explains: where it is, and how to look there."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from megatron.hotpath.analysis.diagnosis.shared_waste import SharedWaste
@@ -7,6 +9,7 @@ from megatron.hotpath.analysis.diagnosis.suspects import phase_name, when
 from megatron.hotpath.analysis.findings import Finding
 from megatron.hotpath.analysis.model.work import PARTS
 from megatron.hotpath.analysis.steps import mean
+from megatron.hotpath.base.text import name_numbers
 from megatron.hotpath.formats.phases import OCCASIONAL
 
 _CAPTURES = {
@@ -18,6 +21,26 @@ _CAPTURES = {
 }
 _ELSE = "`hotpath capture DIR profile` shows what the ranks and their GPUs do there."
 _IN_A_TRACE = "See the longest GPU gaps. Profile all ranks, with stacks, for four steps or more."
+
+
+class SlowStep(NamedTuple):
+    ms: float
+    warning: str
+
+
+def one_slow_step(shared: SharedWaste) -> SlowStep | None:
+    """A trace is too short to tell whether it recurs."""
+    run, step_ms = shared.run, shared.step_ms
+    slow = np.arange(len(step_ms)) == step_ms.argmax()
+    if len(step_ms) < 2 or (ms := step_ms.max() - step_ms[~slow].max()) < shared.floors.burst:
+        return None
+    phase, ranks = shared.what_grew(slow, ~slow)
+    return SlowStep(
+        float(ms),
+        f"Step {run.steps[step_ms.argmax()]} took {ms:,.1f} ms longer than any other, in "
+        f"{phase_name(run, phase)} on {name_numbers('rank', ranks)}. It happened once, so it is no "
+        "cost per step: a longer trace or `hotpath report` shows whether it recurs.",
+    )
 
 
 def unexplained(shared: SharedWaste, ms: float) -> Finding:

@@ -41,7 +41,7 @@ def describe(job: Job, paths: Sequence[str], page: str | None, failing: Sequence
         f"{name_numbers('step', steps) if steps else 'no step markers'}.{early}",
         tables=[trace_tables.steps(summaries), *[report_tables.budget(diagnosis)] * marked],
         findings=findings,
-        healthy=_healthy(job),
+        healthy=_healthy(job, [*calls.warnings, *diagnosis.warnings]),
         details=[table for table in details if table.rows],
         warnings=[
             *job.warnings,
@@ -98,9 +98,11 @@ def _next_command(paths: Sequence[str], page: str | None, findings: Sequence[Fin
     return f"hotpath compare {shlex.quote(paths[0])} OTHER_TRACE"
 
 
-def _healthy(job: Job) -> str:
+def _healthy(job: Job, doubts: Sequence[str]) -> str:
     if any(summary.lost_kernels or summary.cut for summary in job.summaries):
         return "No finding in what could be read; see the warnings."
+    if doubts:
+        return "No cause recurs, but see the warnings."
     devices = [summary.device for summary in job.summaries if summary.device]
     shares = [device.idle_us / device.span_us for device in devices if device.span_us]
     if not shares or fmean(shares) < _MOSTLY_IDLE:

@@ -12,6 +12,8 @@ if not TRACES.is_dir():
     pytest.skip(f"{TRACES} is absent", allow_module_level=True)
 
 ROWS = list(csv.DictReader((TRACES / "expected.tsv").read_text().splitlines(), delimiter="\t"))
+# In the last two, the GPU has nothing queued for 31% and 48% of a step.
+CAUSES = {"num_workers_0": "data_wait", "df_index": "launch_bound", "nccl_data": "launch_bound"}
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row["file"])
@@ -24,7 +26,7 @@ def test_device_figures_and_no_false_alarm(capsys, row):
     else:
         assert device is None
     causes = {cause for cause, _ in blamed(result)} - {"exposed_comm"}
-    assert causes == ({"data_wait"} if "num_workers_0" in row["file"] else set())
+    assert causes == {cause for name, cause in CAUSES.items() if name in row["file"]}
 
 
 def test_the_stat_in_megatrons_backward_pass(capsys):
@@ -42,12 +44,41 @@ def test_the_stat_in_megatrons_backward_pass(capsys):
 
 
 def test_the_last_of_eight_ranks_is_named(capsys):
-    findings = blamed(run_json(capsys, TRACES / "param/dlrm_8rank"))
-    assert findings[0] == ("straggler", [7])
-    assert {cause for cause, _ in findings} == {"straggler", "exposed_comm"}
+    assert blamed(run_json(capsys, TRACES / "param/dlrm_8rank")) == [("straggler", [7])]
 
 
 def test_two_ranks_of_128_blame_neither(capsys):
     result = run_json(capsys, TRACES / "hta/trace_filter")
     assert blamed(result) == [("exposed_comm", [0, 1])]
     assert any("2 of the job's 128 ranks" in warning for warning in result["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("name", "findings", "ms"),
+    [
+        ("cases/traces/control_complete.json", [], None),
+        ("cases/traces/zero_times.json", [], None),
+        ("cases/traces/gpu_shared.json", [], None),
+        ("cases/traces/ep_names", [("straggler", [2])], 30),
+        ("cases/traces/rotating", [("uneven_work", [])], 22.5),
+        ("cases/traces/pipeline_even", [("pipeline_bubble", [])], 90),
+        ("public/megatron-tp2", [("straggler", [0])], 48),
+    ],
+)
+def test_traces_with_a_known_answer(capsys, name, findings, ms):
+    result = run_json(capsys, TRACES.parent / name)
+    assert blamed(result) == findings
+    assert all(f["ms_per_step"] == pytest.approx(ms, rel=0.05) for f in result["findings"])
+
+
+@pytest.mark.parametrize(
+    ("name", "figures"),
+    [
+        ("before", [299848.8, 273817.8, 298661.6, 267275.9]),
+        ("after", [299251.2, 240108.7, 299269.4, 254000.8]),
+    ],
+)
+def test_real_nsight_exports(capsys, name, figures):
+    ranks = run_json(capsys, TRACES.parent / f"public/nsys-ai/mfu_2gpu_{name}.sqlite")["ranks"]
+    found = [rank["device"][key] for rank in ranks for key in ("span_us", "busy_us")]
+    assert found == pytest.approx(figures, abs=0.1)

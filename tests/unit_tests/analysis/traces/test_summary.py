@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron.hotpath.analysis.sources.traces.intervals import Intervals
 from megatron.hotpath.analysis.sources.traces.for_comparing import load_steps
+from megatron.hotpath.analysis.sources.traces.intervals import Intervals
+from megatron.hotpath.analysis.sources.traces.kinds_of_file import summarize_file
 from megatron.hotpath.analysis.sources.traces.model import DeviceTime
 from megatron.hotpath.analysis.sources.traces.names import Kind, classify
-from megatron.hotpath.analysis.sources.traces.kinds_of_file import summarize_file
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.formats.phases import Phase
 from tests.unit_tests.analysis.traces.builders import (
@@ -130,11 +130,11 @@ def test_a_copy_to_pageable_memory_is_a_wait_and_the_closing_synchronize_is_not(
 def test_labels_of_a_patched_run_give_steps_and_phases(tmp_path):
     trace = TraceBuilder()
     for t in (0, 10_000):
-        trace.label(TRAIN_STEP, t, 9_000).label(f"{TRAIN_STEP}.optimizer_step", t + 6_000, 2_000)
+        trace.label(TRAIN_STEP, t, 9_500).label(f"{TRAIN_STEP}.optimizer_step", t + 6_000, 2_000)
         trace.add("cpu_op", NODE, t + 1_000, 4_000, AUTOGRAD_TID)
         trace.frames(["nn.Module: Recomputed_3"], t + 2_000, 500, AUTOGRAD_TID)
     times = load_steps([trace.write(tmp_path)])
-    assert times.total_ms.tolist() == [[10, 9]]
+    assert times.total_ms.tolist() == [[10, 9.5]]
     assert {phase: grid[0, 0] for phase, grid in times.phase_ms.items()} == {
         "backward": 4,
         "optimizer": 2,

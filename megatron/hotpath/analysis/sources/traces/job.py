@@ -92,13 +92,12 @@ def _rank_warnings(summaries: Sequence[RankSummary]) -> list[str]:
     warnings = []
     if guessed := [summary for summary in summaries if not summary.rank_known]:
         others = len({summary.file for summary in guessed}) - 1
-        warnings.append(
-            f"{guessed[0].file} names no rank{f', nor do {others} more' * bool(others)}; "
-            f"{'they are' if guessed[1:] else 'it is'} shown as "
-            f"{name_numbers('rank', (summary.rank for summary in guessed))}"
-            + ", in the order of their files and processes"
-            * bool(guessed[1:])
-        )
+        ranks = name_numbers("rank", (summary.rank for summary in guessed))
+        shown = f"it is shown as {ranks}"
+        if guessed[1:]:
+            shown = f"the processes are shown as {ranks}, in the order of their files and ids"
+        more = f", nor do {others} more" * bool(others)
+        warnings.append(f"{guessed[0].file} names no rank{more}; {shown}")
     files = Counter(summary.rank for summary in summaries)
     if repeated := [rank for rank in files if files[rank] > 1]:
         warnings.append(f"{name_numbers('rank', repeated)}: several files, each shown by itself")

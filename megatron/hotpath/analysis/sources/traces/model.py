@@ -34,7 +34,9 @@ class Transfers:
 
     sure: bool  # if not, they may be an all-to-all's
     leads: bool  # the rank works before it receives, as a first stage does
-    stretches: int  # of work between them. On a last stage, one for each microbatch
+    # For a last stage whose passes have no labels, from the work between its transfers:
+    passes: int  # in each direction
+    ahead: int  # forward ones before the first backward one, or one fewer
     least_us: float
 
 

@@ -22,6 +22,7 @@ def places(summaries: Sequence[RankSummary]) -> list[Start]:
         if summary.rank not in pipeline:
             pipeline = tuple(ranks[row % block :: block])
         tensor = summary.groups.get("tensor", ())
+        firsts = {kind: group[0] for kind, group in summary.groups.items() if group[1:]}
         starts.append(
             Start(
                 time=0,
@@ -32,11 +33,9 @@ def places(summaries: Sequence[RankSummary]) -> list[Start]:
                 stages=len(pipeline),
                 tensor_rank=tensor.index(summary.rank) if summary.rank in tensor else 0,
                 counts=COUNTS,
-                **{
-                    f"{kind}_group": group[0]
-                    for kind, group in summary.groups.items()
-                    if group[1:] and kind != "pipeline"
-                },  # type: ignore[arg-type]
+                tensor_group=firsts.get("tensor"),
+                context_group=firsts.get("context"),
+                expert_group=firsts.get("expert"),
                 pipeline_group=pipeline[0],
             )
         )
@@ -47,19 +46,18 @@ def schedule(summaries: Sequence[RankSummary], starts: Sequence[Start]) -> Sched
     stages = max(start.stages for start in starts)
     last = max(range(len(starts)), key=lambda row: starts[row].stage)
     works = [step.work for step in summaries[last].steps]
-    if passes := median_low(len(work.pass_us[0]) for work in works):
-        # The passes that a stage runs ahead tell how many virtual stages it has.
-        ahead = median_low(work.ahead for work in works)
-        options = [
-            Schedule(stages, passes // n, n) for n in range(1, passes + 1) if passes % n == 0
-        ]
-        for each in options if stages > 1 else ():
-            backward = [backward for backward, _ in each.order(starts[last].stage)]
-            if backward.index(True) == ahead and (each.chunks == 1 or each.microbatches >= stages):
-                return each
-        return options[0]
-    transfers = _transfers(summaries[last])
-    return Schedule(stages, max(1, transfers.stretches) if transfers and stages > 1 else 1)
+    passes = median_low(len(work.pass_us[0]) for work in works)
+    ahead = float(median_low(work.ahead for work in works))
+    if stages == 1:
+        return Schedule(1, max(1, passes))
+    if not passes and (transfers := _transfers(summaries[last])):
+        passes, ahead = transfers.passes, transfers.ahead + 0.5
+    # The passes that a stage runs ahead tell how many virtual stages it has.
+    for chunks in (n for n in range(2, passes // stages + 1) if passes % n == 0):
+        each = Schedule(stages, passes // chunks, chunks)
+        if abs([back for back, _ in each.order(starts[last].stage)].index(True) - ahead) < 1:
+            return each
+    return Schedule(stages, max(1, passes))
 
 
 def _transfers(summary: RankSummary) -> Transfers | None:

@@ -13,7 +13,7 @@ from megatron.hotpath.analysis.sources.traces.table import Trace
 from megatron.hotpath.analysis.sources.traces.timeline import Timeline, foreground_time, split
 
 _SHORT_GAP_US = 1000.0  # between two launches, with nothing else in between
-_A_PASS = 0.15  # of the longest time between two transfers
+_A_PASS = 0.1  # of the most work between two transfers
 
 
 class Accounts:
@@ -24,16 +24,18 @@ class Accounts:
     ) -> None:
         self._trace, self._timeline, self._device = trace, timeline, device
         self._start, self._end = start, end
+        self._starts: dict[Kind, Times] = {}
 
     def steps(self, on_host: Mapping[str, Intervals], comm: Communication) -> Iterator[StepWork]:
         trace, timeline, device = self._trace, self._timeline, self._device
         # As in a record, a collection interrupts any phase, and `data` is the loader alone.
-        spans = {"gc": Intervals.of(trace.select(Kind.GC)), **on_host}
-        if trace.has(Kind.LOADER):
-            spans["data"] = foreground_time(trace, timeline, Kind.LOADER)
-        spans = {phase: self._on_device(span) for phase, span in spans.items()}
-        for phase in {"gc", "data"} & spans.keys():
-            spans[phase] = spans[phase].without(device.unknown)
+        # Either costs time only while the GPU has nothing to do.
+        stalls = {"gc": Intervals.of(trace.select(Kind.GC))}
+        if "data" in on_host:
+            loader = Kind.LOADER if trace.has(Kind.LOADER) else Kind.DATA
+            stalls["data"] = foreground_time(trace, timeline, loader)
+        stalls = {phase: span.without(device.fed) for phase, span in stalls.items()}
+        spans = {"gc": stalls["gc"]} | {p: self._on_device(s) for p, s in on_host.items()} | stalls
         exposed = comm.exposed
         own = split({"waiting": exposed, **spans}, self._start, self._end)
         unknown = device.unknown.without(device.busy).within(self._start, self._end)
@@ -74,19 +76,27 @@ class Accounts:
         if not len(rows):
             return None
         between = rows["start"][1:] - np.maximum.accumulate(rows["end"])[:-1]
-        least = _A_PASS * between.max(initial=0)
+        least, sends = _A_PASS * between.max(initial=0), self._trace.are(calls, Kind.SEND)
         if len(calls):
-            leads = bool(self._trace.are(calls[:1], Kind.SEND)[0])
+            leads = bool(sends[0])
         elif len(forward):
             leads = rows["start"][0] > forward[0, 0] + forward[0, 1] / 2
         else:
             leads = rows["start"][0] - self._start[step] > least
-        return Transfers(
-            sure=bool(len(calls) or len(forward)),
-            leads=bool(leads),
-            stretches=int((between > least).sum()),
-            least_us=float((rows["end"] - rows["start"]).min()),
-        )
+        passes, ahead = min(int((between > least).sum()), int(sends.sum()) or len(rows)), 0
+        if not len(forward) and (backward := self._between(calls, Kind.AUTOGRAD) > 0).any():
+            operators = self._between(calls, Kind.TENSOR_OP)
+            passes = int(backward.sum())
+            ahead = int((operators[: backward.argmax()] > _A_PASS * operators.max()).sum())
+        least_us = float((rows["end"] - rows["start"]).min())
+        return Transfers(bool(len(calls) or len(forward)), bool(leads), passes, ahead, least_us)
+
+    def _between(self, calls: Rows, kind: Kind) -> Times:
+        """How many such events began between each call and the next."""
+        if kind not in self._starts:
+            blocks = (block["start"] for block in self._trace.scan(kind))
+            self._starts[kind] = np.sort(np.concatenate([np.empty(0), *blocks]))
+        return np.diff(np.searchsorted(self._starts[kind], calls["start"])).astype(float)
 
 
 def _waits(rows: Rows, spans: Mapping[str, Intervals]) -> dict[str, float]:
