@@ -97,6 +97,8 @@ def diagnose(run: Run, calls: Sequence[Suspect] = ()) -> Diagnosis:
     on_calls_ms = sum(accounts.budget.values())
     coupled = not run.traced or run.traced.coupled
     _cure_ranks(accounts, coupled)
+    # Before the work is evened out, which takes one rank's hiccup away with it.
+    once = left_over.one_slow_step(model, accounts.work, accounts.step_ms, floors)
     noise_ms = _cure_balance(accounts, predictions) if coupled else 0.0
 
     if "uneven_work" in accounts.budget:  # then whole steps differ in their work too
@@ -117,7 +119,7 @@ def diagnose(run: Run, calls: Sequence[Suspect] = ()) -> Diagnosis:
         findings += built_in.pipeline_bubble(model, pipelines, predictions)
     findings += built_in.launch_bound(run, on_calls_ms)
     warnings, left_ms = [*run.warnings, *_warnings(model)], budget["unexplained"]
-    if run.traced and (once := left_over.one_slow_step(shared)):
+    if once and "uneven_work" not in budget:
         warnings, left_ms = [*warnings, once.warning], left_ms - once.ms / len(run.steps)
     # In a single step, ranks differ by chance. What it does show is the better lead.
     chance = run.traced and len(run.steps) == 1 and findings

@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from megatron.hotpath.analysis.diagnosis.floors import Floors
 from megatron.hotpath.analysis.diagnosis.shared_waste import SharedWaste
 from megatron.hotpath.analysis.diagnosis.suspects import phase_name, when
 from megatron.hotpath.analysis.findings import Finding
-from megatron.hotpath.analysis.model.work import PARTS
-from megatron.hotpath.analysis.steps import mean
+from megatron.hotpath.analysis.model.replay import Model
+from megatron.hotpath.analysis.model.work import PARTS, Work
+from megatron.hotpath.analysis.steps import Series, mean
 from megatron.hotpath.base.text import name_numbers
 from megatron.hotpath.formats.phases import OCCASIONAL
 
@@ -28,13 +30,12 @@ class SlowStep(NamedTuple):
     warning: str
 
 
-def one_slow_step(shared: SharedWaste) -> SlowStep | None:
-    """A trace is too short to tell whether it recurs."""
-    run, step_ms = shared.run, shared.step_ms
-    slow = np.arange(len(step_ms)) == step_ms.argmax()
-    if len(step_ms) < 2 or (ms := step_ms.max() - step_ms[~slow].max()) < shared.floors.burst:
+def one_slow_step(model: Model, work: Work, step_ms: Series, floors: Floors) -> SlowStep | None:
+    """In a trace, which is too short to tell whether it recurs."""
+    run, slow = model.run, np.arange(len(step_ms)) == step_ms.argmax()
+    if not run.traced or slow.all() or (ms := step_ms.max() - step_ms[~slow].max()) < floors.burst:
         return None
-    phase, ranks = shared.what_grew(slow, ~slow)
+    phase, ranks = SharedWaste(model, work, step_ms, floors).what_grew(slow, ~slow)
     return SlowStep(
         float(ms),
         f"Step {run.steps[step_ms.argmax()]} took {ms:,.1f} ms longer than any other, in "

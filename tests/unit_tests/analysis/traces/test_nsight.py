@@ -94,7 +94,7 @@ def test_an_export_gives_what_the_same_events_give_as_traces(tmp_path, capsys):
 def test_bridges_ranges_give_steps_and_phases(tmp_path, capsys, step):
     (trace,) = job([f"{BRIDGE}.{step}", "x", f"{BRIDGE}.train_step.optimizer_step"], ranks=1)
     for number, event in enumerate(e for e in trace.events if e["name"].endswith(step)):
-        event["name"] = event["name"].format(number + 1)
+        event["name"], event["dur"] = event["name"].format(number + 1), 99_990
     steps = run_json(capsys, export(tmp_path / "db", [trace]))["ranks"][0]["steps"]
     assert [(s["step"], s["phase_us"]["optimizer"]) for s in steps] == [
         (number, 18_000) for number in range(1, 7)

@@ -89,6 +89,9 @@ def _compare(rows: Rows, members: list[StepLateness]) -> None:
     together = np.abs(end - np.median(end, axis=0)) <= 0.15 * np.abs(lead) + _END_SLACK_US
     last = (duration == shortest) & (lead > 0) & together
     since_all_came = np.clip(end - (end - duration).max(axis=0), shortest, duration)
+    if len(members) > 2 and together.all(axis=0).mean() < 0.5:
+        # These may be several groups that the trace does not name, so no offset can be told.
+        since_all_came = shortest
     for_peers = (exposed - since_all_came).clip(0)
     lingering = (exposed - for_peers - shortest).clip(0)
     in_comm = exposed.sum(axis=1)

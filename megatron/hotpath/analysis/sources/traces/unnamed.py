@@ -50,13 +50,15 @@ def find(summaries: Sequence[RankSummary]) -> frozenset[int]:
         differs = abs(late - apart) * a["weight"]
         together = (abs(apart) <= 0.15 * abs(late)) & (differs > 0)
         codes, kernel = np.unique(keys >> 32, return_inverse=True)
-        calls, waited, whole = (
+        # Passes of two stages may end together too, but others of them then end far apart.
+        against = np.fmax(differs, abs(apart) * a["weight"]) * ~together
+        calls, waited, others = (
             np.bincount(kernel, each, len(codes))
-            for each in (together, differs * together, differs)
+            for each in (together, differs * together, against)
         )
         steps_us = sum(step.elapsed_us for step in one.steps[-_STEPS:])
         found |= set(
-            codes[(calls > 1) & (waited >= np.fmax(0.7 * whole, _SHARE * steps_us))].tolist()
+            codes[(calls > 1) & (waited >= np.fmax(3 * others, _SHARE * steps_us))].tolist()
         )
     return frozenset(found)
 

@@ -49,6 +49,7 @@ def summarize_processes(
     with tempfile.TemporaryFile() as file:
         try:
             with contextlib.closing(sqlite3.connect(address, uri=True)) as database:
+                _check_whole(database, size)
                 capture = Capture(
                     database, Spill(file), lambda share: on_progress(int(share * size))
                 )
@@ -57,3 +58,9 @@ def summarize_processes(
                 f"is cut short, damaged or of an unknown schema: {error}"
             ) from error
         return [merge(capture.parts(process), summarize) for process in capture.processes]
+
+
+def _check_whole(database: sqlite3.Connection, size: int) -> None:
+    """SQLite notices missing pages, but fills a last page that is cut short with zeros."""
+    if size % database.execute("PRAGMA page_size").fetchone()[0]:
+        raise sqlite3.DatabaseError("its last page is not whole")
