@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from megatron.hotpath.analysis.sources.records.reader import load_run
+from megatron.hotpath.commands import main
 from tests import jobs
 from tests.comparing import DP, PP, STOCK, TP, assert_same_numbers_and_one_read
 
@@ -59,3 +60,18 @@ def test_the_time_limit_stops_the_job_in_the_step_where_it_runs_out(tmp_path, ve
     options = {"script": script, "ranks": 1, "forked": True, "env": clock, "core_version": version}
     job = jobs.run(tmp_path, *jobs.SMALL, "--exit-duration-in-mins", 60, **options)
     assert list(job.losses) == [1, 2, 3, 4] and "exiting program after 60." in job.output
+
+
+def test_compare_shows_the_stat_calls_go(tmp_path, capsys):
+    flags = [*jobs.SMALL, "--tensorboard-dir", "tb", "--profile", "--use-pytorch-profiler"]
+    flags += ["--profile-step-start", 0, "--profile-step-end", 5]
+    flags += ["--pytorch-profiler-collect-callstack"]
+    for side, more in (("a", STOCK), ("b", [])):
+        jobs.run(tmp_path / side, *flags, *more, core_version="0.18.2", forked=True)
+    assert (
+        main(["compare", *(str(tmp_path / side / "torch_profile") for side in "ab"), "--json"]) == 0
+    )
+    result = json.loads(capsys.readouterr().out)
+    assert result["a"]["file_calls"] >= 2 and result["b"]["file_calls"] == 0
+    assert result["a"]["steps"] <= 4  # stock's step 0 is empty
+    assert all(phase["a_ms"] and phase["b_ms"] for phase in result["phases"].values())

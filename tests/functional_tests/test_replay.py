@@ -11,6 +11,7 @@ from megatron.hotpath.storage.workload import recorded_compute_ms
 from tests import jobs
 from tests.comparing import PP, STOCK
 from tests.hanging import look, wait_until
+from tests.unit_tests.analysis.traces.builders import run_json
 
 pytestmark = pytest.mark.slow
 
@@ -51,6 +52,19 @@ def test_what_is_predicted_for_a_pipeline_is_then_measured(tmp_path, ask):
     gains = {each["change"]: each["gain_ms"] for each in even["predictions"]}
     twice = stages("twice", 2, "--global-batch-size", 16)
     assert gains["microbatches"] == pytest.approx(even["ms"] - twice["ms"] / 2, rel=SLACK)
+
+
+def test_a_jobs_record_and_its_traces_name_the_same_straggler(tmp_path, ask, capsys):
+    flags = [*PP, "--train-iters", 9, "--global-batch-size", 16, "--tensorboard-dir", "tb"]
+    flags += ["--profile", "--use-pytorch-profiler", "--profile-ranks", 0, 1, 2, 3]
+    flags += ["--profile-step-start", 3, "--profile-step-end", 8]
+    train(tmp_path, *flags, ranks=4, slow=[[1, None, 0, 9, 2.5]])
+    recorded = ask("report", tmp_path)["findings"][0]
+    traced = run_json(capsys, tmp_path / "tb")["findings"][0]
+    assert [(each["cause"], each["ranks"]) for each in (recorded, traced)] == [
+        ("straggler", [1])
+    ] * 2
+    assert traced["ms_per_step"] == pytest.approx(recorded["ms_per_step"], rel=SLACK)
 
 
 def test_a_stragglers_cost_is_what_its_going_gains(tmp_path, ask):

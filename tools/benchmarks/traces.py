@@ -2,11 +2,14 @@
 
 python tools/benchmarks/traces.py versus TRACE --hta-python /path/to/venv/bin/python
 python tools/benchmarks/traces.py scale --gigabytes 2
+python tools/benchmarks/traces.py scale --nsight
 """
 
 import argparse
+import contextlib
 import json
 import os
+import sqlite3
 import statistics
 import subprocess
 import sys
@@ -14,6 +17,8 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+
+from megatron.hotpath.formats.phases import Phase
 
 # HolisticTraceAnalysis is timed from after its imports, which favours it.
 HTA_SCRIPT = """
@@ -71,11 +76,11 @@ def versus(args: argparse.Namespace) -> bool:
 def scale(args: argparse.Namespace) -> bool:
     rates = []
     with tempfile.TemporaryDirectory(dir=args.scratch) as folder:
-        path = Path(folder, "rank-0.json")
+        path = Path(folder, "export.sqlite" if args.nsight else "rank-0.json")
         for gigabytes in (args.gigabytes / 4, args.gigabytes):
-            steps, events = generate(path, gigabytes * 1e9)
+            steps, events = (generate_export if args.nsight else generate)(path, gigabytes * 1e9)
             result = hotpath(path)
-            calls = json.loads(result.stdout)["ranks"][0]["file_calls"]
+            calls = json.loads(result.stdout)["ranks"][-1]["file_calls"]
             if sum(call["count"] for call in calls) != steps * LAYERS:
                 sys.exit("hotpath trace did not find every planted `stat` call")
             size = path.stat().st_size / 1e9
@@ -115,6 +120,47 @@ def generate(path: Path, size: float) -> tuple[int, int]:
     return steps, steps * (LAYERS * len(layer) + 1) + 1
 
 
+def generate_export(path: Path, size: float) -> tuple[int, int]:
+    """The same for Nsight Systems, with two ranks. Its rows are smaller than nsys makes them."""
+    names = ["cudaLaunchKernel_v7000", "sm90_xmma_gemm_bf16", "ncclDevKernel_AllReduce", "stat64"]
+    # Each has a row for every `i`, which is one of a layer's six operators on one of the ranks.
+    at, link, owner = (
+        f"(1 + i / 2) * {LAYER_US * 1000 // 6}",
+        "i / 2",
+        "(1 << 48 | 1 + i % 2 << 24)",
+    )
+    host = f"{owner} + 1 AS globalTid"
+    tables = {
+        "CUPTI_ACTIVITY_KIND_RUNTIME": f"{at} AS start, {at} + 8000 AS end, {host}, "
+        f"{link} AS correlationId, 0 AS nameId FROM ops",
+        "CUPTI_ACTIVITY_KIND_KERNEL": f"{at} + 9000 AS start, {at} + 169000 AS end, "
+        f"{owner} AS globalPid, {link} AS correlationId, 1 + ({link} % 6 = 5) AS demangledName, "
+        "132 AS gridX, 384 AS blockX, 7 AS streamId FROM ops",
+        "OSRT_API": f"{at} + 20000 AS start, {at} + 22000 AS end, {host}, 3 AS nameId "
+        f"FROM ops WHERE {link} % 6 = 0",
+        "NVTX_EVENTS": f"{at} AS start, {at} + {LAYERS * LAYER_US * 1000 - 9000} AS end, {host}, "
+        f"59 AS eventType, '{Phase.ITERATION.value}' AS text "
+        f"FROM ops WHERE {link} % {6 * LAYERS} = 0",
+    }
+    path.unlink(missing_ok=True)
+    steps, per_step, at_once = 0, 2 * 6 * LAYERS, 50
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as database:
+        database.executescript(
+            "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; CREATE TEMP TABLE ops (i);"
+            "CREATE TABLE StringIds (id INTEGER PRIMARY KEY, value)"
+        )
+        database.executemany("INSERT INTO StringIds VALUES (?, ?)", enumerate(names))
+        for table, rows in tables.items():
+            database.execute(f"CREATE TABLE {table} AS SELECT {rows}")
+        database.executemany("INSERT INTO ops VALUES (?)", zip(range(at_once * per_step)))
+        while path.stat().st_size < size:
+            for table, rows in tables.items():
+                database.execute(f"INSERT INTO {table} SELECT {rows}")
+            database.execute("UPDATE ops SET i = i + ?", [at_once * per_step])
+            steps += at_once
+    return steps, steps * 2 * (13 * LAYERS + 1)
+
+
 def layer_events() -> list[tuple[str, str, int, int, int, str]]:
     """Category, name, thread, offset, duration and arguments. `@` stands for the layer."""
     events = []
@@ -152,6 +198,7 @@ def main() -> int:
     mode.set_defaults(measure=versus)
     mode = modes.add_parser("scale", help="on generated traces of two sizes")
     mode.add_argument("--gigabytes", type=float, default=2.0)
+    mode.add_argument("--nsight", action="store_true", help="Nsight Systems exports")
     mode.add_argument("--scratch", type=Path, help="where to put them; they are deleted")
     mode.set_defaults(measure=scale)
     args = parser.parse_args()

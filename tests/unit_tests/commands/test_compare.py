@@ -3,8 +3,9 @@ import json
 import pytest
 
 from megatron.hotpath.commands import main
+from megatron.hotpath.formats.phases import Phase
 from tests.records import both, on, write
-from tests.unit_tests.analysis.traces.builders import TraceBuilder
+from tests.unit_tests.analysis.traces.builders import NODE, TraceBuilder
 
 ALL = range(4)
 
@@ -70,6 +71,32 @@ def test_traces_are_compared_too(tmp_path, capsys):
     out, err = capsys.readouterr()
     assert "(+50.0%)" in out
     assert "over the limit of 20%" in err
+
+
+def test_traces_are_compared_by_what_both_show_in_ordinary_steps(tmp_path, capsys):
+    stock, ours = TraceBuilder().step(0, 0, 50), TraceBuilder()
+    for trace, first in ((stock, 1), (ours, 0)):
+        for step in range(5):
+            t, us = 100 + 500_000 * step, 100_000 if step else 400_000
+            trace.step(first + step, t, us).kernel(t + 20, us - 30, launch=t + 10)
+            trace.add("cpu_op", NODE, t + 50_000, 30_000).runtime(
+                "cudaStreamSynchronize", t + 90_000, 9
+            )
+            if trace is stock:
+                trace.runtime("cudaStreamSynchronize", t + 91_000, 9)
+            else:
+                trace.label(Phase.FORWARD.value, t + 1, 40_000)
+    paths = [str(trace.write(tmp_path, name)) for trace, name in ((stock, "a"), (ours, "b"))]
+    assert main(["compare", *paths, "--fail-over", "1", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert [(result[side]["steps"], result[side]["host_waits"]) for side in "ab"] == [
+        (4, 2),
+        (4, 1),
+    ]
+    assert {name: (each["a_ms"], each["b_ms"]) for name, each in result["phases"].items()} == {
+        "backward": (30, 30),
+        "other": (70, 70),
+    }
 
 
 def test_an_empty_folder_gets_one_message(tmp_path, capsys):

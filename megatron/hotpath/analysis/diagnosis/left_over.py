@@ -38,7 +38,7 @@ def one_slow_step(model: Model, work: Work, step_ms: Series, floors: Floors) -> 
     phase, ranks = SharedWaste(model, work, step_ms, floors).what_grew(slow, ~slow)
     return SlowStep(
         float(ms),
-        f"Step {run.steps[step_ms.argmax()]} took {ms:,.1f} ms longer than any other, in "
+        f"Step {run.steps[int(step_ms.argmax())]} took {ms:,.1f} ms longer than any other, in "
         f"{phase_name(run, phase)} on {name_numbers('rank', ranks)}. It happened once, so it is no "
         "cost per step: a longer trace or `hotpath report` shows whether it recurs.",
     )

@@ -246,3 +246,11 @@ def test_a_rank_that_reads_does_not_excuse_another_that_is_as_late(tmp_path):
         ("file_io", [0], about(50)),
         ("straggler", [1], about(50)),
     ]
+
+
+@pytest.mark.parametrize(("profiled", "blamed"), [(ALL, [("straggler", [1])]), ([1], [])])
+def test_a_short_job_is_judged_by_the_steps_that_all_ranks_profiled(tmp_path, profiled, blamed):
+    faults = both(on(profiled, range(3, 9), watched=1), on([1], range(3, 9), backward=400))
+    diagnosis = judge(tmp_path, faults, steps=range(1, 10))
+    assert [(f.cause, f.ranks) for f in diagnosis.findings] == blamed
+    assert any("profiled" in warning for warning in diagnosis.warnings) == bool(blamed)

@@ -22,6 +22,7 @@ from megatron.hotpath.formats.record import COUNTS, FILE_NAME, Start
 ALL_STEPS = range(2**62)
 # A process's first step compiles and starts the loader; its second turns on the overlaps.
 WARM_UP_STEPS = 2
+_ENOUGH = 3  # steps to judge by
 _IN_FLIGHT = 2  # steps by which the files of a running job may differ
 _PARALLEL_BYTES = 16 << 20
 _MAX_WORKERS = 4  # login nodes are shared
@@ -171,10 +172,22 @@ def _surviving(shown: Sequence[Attempt]) -> dict[int, list[Numbered]]:
 def _watched(shown: Sequence[Attempt], recorded: Numbers, warnings: list[str]) -> Numbers:
     """With the step after each, in which the other ranks wait while one writes what it saw."""
     marked: set[int] = set()
+    alike: set[int] = set()  # on every rank, so that none looks late for it
     for attempt in shown:
-        marked = {step for step in marked if step < attempt.start.first_step}
+        marked, alike = (
+            {s for s in each if s < attempt.start.first_step} for each in (marked, alike)
+        )
         marked |= {step + n for part in attempt.parts for step in part.watched for n in (0, 1)}
+        everywhere = set.intersection(*(part.watched for part in attempt.parts))
+        alike |= {step for step in everywhere if step + 1 in everywhere}
     watched = recorded[np.isin(recorded, list(marked))]
+    too_few = len(recorded) - len(watched) < WARM_UP_STEPS + _ENOUGH
+    if too_few and len(judged := np.intersect1d(recorded, list(alike))) >= _ENOUGH:
+        warnings.append(
+            f"For lack of others, the report includes {name_numbers('step', judged.tolist())}. "
+            "They were audited or profiled, which slows them."
+        )
+        return np.setdiff1d(watched, judged)
     if len(watched) < len(recorded):
         return watched
     warnings.append("All of these steps were audited or profiled, which slows them.")
@@ -196,7 +209,7 @@ def _gaps(found: Mapping[int, Numbers], recorded: Numbers, newest: Start) -> lis
 
 
 def _after_warm_up(recorded: Numbers, first_steps: set[int], warnings: list[str]) -> Numbers:
-    for count, enough in ((WARM_UP_STEPS, 3), (1, 1)):
+    for count, enough in ((WARM_UP_STEPS, _ENOUGH), (1, 1)):
         steps = np.setdiff1d(recorded, [first + i for first in first_steps for i in range(count)])
         if len(steps) >= enough:
             return steps
