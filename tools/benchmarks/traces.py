@@ -69,7 +69,8 @@ def versus(args: argparse.Namespace) -> bool:
     print(f"{args.trace.name}, median of {args.repeats}")
     print(f"hotpath trace, start to exit  {our_seconds:6.2f} s {ours[0].peak_mb:6.0f} MB")
     print(f"HTA load and breakdown alone  {their_seconds:6.2f} s {theirs[0].peak_mb:6.0f} MB")
-    print(f"{their_seconds / our_seconds:.1f} times faster (target: 5)")
+    print(f"HTA, start to exit            {statistics.median(r.seconds for r in theirs):6.2f} s")
+    print(f"{their_seconds / our_seconds:.1f} times as fast as HTA without its imports (target: 5)")
     return their_seconds >= 5 * our_seconds
 
 

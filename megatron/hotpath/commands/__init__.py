@@ -21,7 +21,7 @@ VERBS = {
     "status": "say whether a job is running, and which rank has hung or crashed it",
     "capture": "ask a running job for its stacks, an audit, a profile or its time by layer",
     "compare": "show what changed between two runs or traces",
-    "trace": "answer questions about PyTorch profiler traces",
+    "trace": "answer questions about PyTorch profiler traces and Nsight Systems exports",
     "storage": "measure whether storage can feed the GPUs, past the page cache",
     "vendor": "write a Megatron tree with hotpath switched on, or patch your own",
     "doctor": "check this machine's Megatron, torch, GPUs and filesystems",

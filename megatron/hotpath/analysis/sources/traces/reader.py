@@ -17,7 +17,8 @@ from megatron.hotpath.analysis.sources.traces.event import Event, decode_event, 
 from megatron.hotpath.analysis.sources.traces.source import TraceBytes
 from megatron.hotpath.base.errors import UsageError
 
-BLOCK_BYTES = 1 << 20
+BLOCK_BYTES = 112 << 10  # from 128 KiB, malloc maps fresh pages for each block
+_LOOK_AHEAD_BYTES = 1 << 20
 MAX_EVENT_BYTES = 16 << 20  # also the most metadata, before or after the events
 MAX_DEPTH = 200
 
@@ -155,7 +156,7 @@ class Reader:
         later = _EVENT_OR_TRACE.search(buffer, start)
         if later and later[1] == b"ph":
             return max(start + 1, buffer.rfind(b"{", start, later.start()))
-        self.closed = bool(later) or self._source.ended or len(buffer) - start > BLOCK_BYTES
+        self.closed = bool(later) or self._source.ended or len(buffer) - start > _LOOK_AHEAD_BYTES
         return None
 
     def _rescue(self, piece: bytes, last: bool) -> list[Event]:

@@ -27,7 +27,7 @@ NO_LINK = -1
 
 _MAX_CACHED = 100_000  # names that hold an address need never repeat
 _MAX_DURATION_US = 7 * 86_400e6  # longer is a clock that wrapped
-_BLOCKS_MERGED = 32  # fewer, larger arrays make each later pass cheaper
+_BLOCKS_MERGED = 256  # fewer, larger arrays make each later pass cheaper
 IGNORED = -1
 
 
@@ -181,7 +181,7 @@ class _Builder:
         rows["name"] = names
         rows["thread"] = self._thread_numbers.column(events, "pid", "tid")
         rows["link"] = self._links(events)
-        self._note_groups(events, rows)
+        self._note_groups(events)
         if at_zero.any():
             self._at_zero.append(rows.compress(at_zero))
         self._recent.append(rows.compress(timed))
@@ -221,12 +221,10 @@ class _Builder:
             for event in events
         ]
 
-    def _note_groups(self, events: list[Event], rows: Rows) -> None:
-        kinds = self.names.kinds
-        comm = [n for n in set(rows["name"].tolist()) - {IGNORED} if kinds[n] & Kind.COMM.value]
-        for at in np.flatnonzero(np.isin(rows["name"], comm)).tolist():
-            if (args := events[at].args) and args.correlation is not None and args.group:
-                self.groups[int(rows["link"][at])] = sys.intern(str(args.group))
+    def _note_groups(self, events: list[Event]) -> None:
+        for event in events:
+            if (args := event.args) and args.group and args.correlation is not None:
+                self.groups[args.correlation & 0x7FFFFFFF] = sys.intern(str(args.group))
 
     def _pair_up(self, events: list[Event]) -> Iterator[Event]:
         for event in (event for event in events if event.ph in ("B", "E")):
