@@ -12,7 +12,7 @@ from tests import jobs, venvs
 
 RELEASED = "c27e2d7"
 CORE = "0.19.2"  # the newest that it ran on
-JUDGED = ("findings", "next")
+JUDGED = ("findings", "next", "warnings")
 FLAGS = [*jobs.SMALL, "--train-iters", 8, "--tensorboard-dir", "tb"]
 
 

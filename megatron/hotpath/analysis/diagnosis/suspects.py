@@ -34,7 +34,7 @@ def who(run: Run, row: int) -> str:
 def when(run: Run, columns: Mask) -> str:
     """`in every step`, or `in 3 of 40 steps (steps 10, 20, 30)`."""
     if columns.all():
-        return "in every step"
+        return "in every step" if len(columns) > 1 else "in the one step that was judged"
     steps = name_numbers("step", np.asarray(run.steps)[columns], limit=4)
     return f"in {columns.sum()} of {len(columns)} steps ({steps})"
 

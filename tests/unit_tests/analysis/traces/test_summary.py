@@ -153,6 +153,14 @@ def test_the_stub_of_a_step_that_ends_a_trace_is_not_a_step(tmp_path):
     assert load_steps([steady(steps=2).step(3, 200_000, 40).write(tmp_path)]).steps == [1, 2]
 
 
+@pytest.mark.parametrize("lengths", [(1_000, 90_000), (90_000, 1_000)])
+def test_a_step_that_is_short_beside_a_checkpoint_is_still_a_step(tmp_path, lengths):
+    trace = TraceBuilder()
+    for number, length in enumerate(lengths):
+        trace.step(number, t := number * lengths[0], length).add("cpu_op", "aten::mm", t + 9, 900)
+    assert [step.number for step in summarize(trace.write(tmp_path)).steps] == [0, 1]
+
+
 def test_a_trace_with_no_steps_cannot_be_compared(tmp_path):
     with pytest.raises(UsageError, match="no step markers"):
         load_steps([TraceBuilder().kernel(0, 5).write(tmp_path)])

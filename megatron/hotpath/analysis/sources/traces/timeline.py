@@ -63,19 +63,23 @@ def find_timeline(trace: Trace) -> Timeline:
         first, last = trace.extent
         return Timeline([0], np.array([first]), np.array([last]), False, threads)
     # The profiler opens one more step just before it stops, and stock Megatron's step 0 is empty.
-    length = end - start
-    if len(numbers) > 1 and length[-1] < _EMPTY * np.median(length[:-1]):
-        numbers, start, end, length = numbers[:-1], start[:-1], end[:-1], length[:-1]
-    if len(numbers) > 1 and _is_empty(trace, start[0], end[0], float(np.median(length[1:]))):
+    if len(numbers) > 1 and _is_empty(trace, start, end, -1):
+        numbers, start, end = numbers[:-1], start[:-1], end[:-1]
+    if len(numbers) > 1 and _is_empty(trace, start, end, 0):
         numbers, start, end = numbers[1:], start[1:], end[1:]
     return Timeline(numbers, start, end, True, threads)
 
 
-def _is_empty(trace: Trace, start: float, end: float, usual: float) -> bool:
-    """A host that runs ahead has a short first step too, but launches as much in it."""
-    blocks = trace.scan(Kind.LAUNCH)
-    launches = (((start <= block["start"]) & (block["start"] < end)).any() for block in blocks)
-    return end - start < _EMPTY * usual and not any(launches)
+def _is_empty(trace: Trace, start: Times, end: Times, step: int) -> bool:
+    """Length alone cannot tell: a step is also short beside a checkpoint, or ahead of the GPU."""
+    length = end - start
+    if length[step] >= _EMPTY * np.median(np.delete(length, step)):
+        return False
+    work = np.zeros(len(start), np.intp)
+    for block in trace.scan(Kind.LAUNCH | Kind.TENSOR_OP):
+        begun = np.sort(block["start"])
+        work += np.searchsorted(begun, end) - np.searchsorted(begun, start)
+    return bool(work[step] <= _EMPTY * np.median(np.delete(work, step)))
 
 
 def foreground_time(
