@@ -41,7 +41,7 @@ def describe(job: Job, paths: Sequence[str], page: str | None, failing: Sequence
         f"{name_numbers('step', steps) if steps else 'no step markers'}.{early}",
         tables=[trace_tables.steps(summaries), *[report_tables.budget(diagnosis)] * marked],
         findings=findings,
-        healthy=_healthy(job, [*calls.warnings, *diagnosis.warnings]),
+        healthy=_healthy(job, run, [*calls.warnings, *diagnosis.warnings]),
         details=[table for table in details if table.rows],
         warnings=[
             *job.warnings,
@@ -98,9 +98,14 @@ def _next_command(paths: Sequence[str], page: str | None, findings: Sequence[Fin
     return f"hotpath compare {shlex.quote(paths[0])} OTHER_TRACE"
 
 
-def _healthy(job: Job, doubts: Sequence[str]) -> str:
+def _healthy(job: Job, run: Run, doubts: Sequence[str]) -> str:
     if any(summary.lost_kernels or summary.cut for summary in job.summaries):
         return "No finding in what could be read; see the warnings."
+    if run.starts[0].world_size > 1 and not (run.on_device or (run.traced and run.traced.coupled)):
+        return (
+            "No finding, but these traces show no kernel and no collective, so a rank that waits "
+            "looks like one that works. `hotpath report` tells them apart, from the step record."
+        )
     if doubts:
         return "No cause recurs, but see the warnings."
     devices = [summary.device for summary in job.summaries if summary.device]

@@ -124,6 +124,13 @@ def test_an_export_of_one_process_has_its_launchers_rank(tmp_path, capsys):
     assert before == {path: path.read_bytes() for path in tmp_path.iterdir()}
 
 
+def test_ranges_alone_do_not_clear_a_job_of_several_ranks(tmp_path, capsys):
+    for trace in (traces := job()):
+        trace.events[:] = [event for event in trace.events if event["cat"] == "user_annotation"]
+    assert main(["trace", str(export(tmp_path / "db", traces))]) == 0
+    assert "a rank that waits looks like one that works" in " ".join(capsys.readouterr()[0].split())
+
+
 def refusal(capsys, path):
     assert main(["trace", str(path), "--json"]) == 2
     out, err = capsys.readouterr()
