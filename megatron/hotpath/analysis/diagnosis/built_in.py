@@ -28,15 +28,18 @@ def pipeline_bubble(
         return
     schedule, step_ms = pipelines.schedule, float(replayed.mean())
     least, most = (pick(pipelines.stages, key=lambda s: s.idle_ms) for pick in (min, max))
+    low, high = f"{least.idle_ms:,.1f} ms", f"{most.idle_ms:,.1f} ms"
+    spread = f"from {low} on stage {least.stage} to {high} on stage {most.stage}"
+    if low == high:
+        spread = f"{low} on each"
     yield Finding(
         "pipeline_bubble",
         [],
         cost,
         f"With {schedule.stages} stages and {schedule.microbatches} microbatch"
         f"{'es' * (schedule.microbatches > 1)}, stages wait for each other for "
-        f"{np.mean([stage.idle_ms for stage in pipelines.stages]) / step_ms:.0%} of the step: from "
-        f"{least.idle_ms:,.1f} ms on stage {least.stage} to {most.idle_ms:,.1f} ms on stage "
-        f"{most.stage}.",
+        f"{np.mean([stage.idle_ms for stage in pipelines.stages]) / step_ms:.0%} of the step: "
+        f"{spread}.",
         f"Use more microbatches, virtual stages, or fewer stages.{gains(predictions)}",
     )
 

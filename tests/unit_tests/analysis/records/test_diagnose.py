@@ -171,6 +171,11 @@ def test_the_bubble_is_that_of_the_textbook(tmp_path, stages, microbatches, vers
     assert found(tmp_path, **options) == [("pipeline_bubble", [], about(bubble))]
 
 
+def test_stages_that_wait_alike_are_not_told_apart(tmp_path):
+    (finding,) = judge(tmp_path, stages=2, microbatches=1, noise=0).findings
+    assert finding.evidence.endswith(f": {finding.ms_per_step:.1f} ms on each.")
+
+
 def test_a_cost_is_what_the_step_gains_without_the_cause(tmp_path):
     layout = {"ranks": 8, "stages": 4}
     heavy, slow = on([6, 7], forward=400), on([2], backward=900)
