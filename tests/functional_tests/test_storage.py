@@ -21,7 +21,7 @@ import pytest
 
 from megatron.hotpath.base.workers import call_in_child
 from megatron.hotpath.commands import main
-from megatron.hotpath.formats.record import Counts, Spent, Start, Step
+from megatron.hotpath.formats.record import COUNTS, PHASES, Counts, Start, Step
 from megatron.hotpath.storage.loader import Epoch, import_megatron
 from megatron.hotpath.storage.machine import mounts_of
 from tests import jobs
@@ -178,9 +178,10 @@ def test_random_reads_is_recommended_and_ends_the_amplification(measure):
 
 
 def test_compute_time_from_a_recorded_run(measure):
-    spent = Spent(data=9000, forward=4000, backward=6000, optimizer=2000, checkpoint=50000)
-    lines = [Start(time=0, first_step=1, rank=0, world_size=1)]
-    lines += [Step(step, step, spent, Spent(), Counts(microbatches=4)) for step in range(1, 9)]
+    us = {"data": 9000, "forward": 4000, "backward": 6000, "optimizer": 2000, "checkpoint": 50000}
+    spent, waits = [us.get(phase, 0) for phase in PHASES], [0] * len(PHASES)
+    lines = [Start(time=0, first_step=1, rank=0, world_size=1, counts=COUNTS)]
+    lines += [Step(step, step, spent, waits, Counts(microbatches=4)) for step in range(1, 9)]
     Path("rank-00000.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(lines))
     _, result = measure("--compute-from", ".", base=FLAGS[:-2])
     assert result["workload"]["compute_ms"] == pytest.approx(3)

@@ -1,6 +1,7 @@
 """The wrappers on torch's own classes, which no job on a CPU exercises as a GPU does."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -18,9 +19,10 @@ def waits(monkeypatch):
     recorder = SimpleNamespace(
         slot=slots.FORWARD,
         thread=threading.get_ident(),
+        sampling=False,
         frequent_waits=slots.timed_waits(in_compute=False),
         rare_waits=slots.timed_waits(in_compute=True),
-        enter_wait=lambda: heard.append("enter"),
+        enter_wait=lambda rare: heard.append("enter"),
         exit_wait=lambda: heard.append("exit"),
     )
     monkeypatch.setattr(step_record, "_recorder", recorder)
@@ -60,9 +62,8 @@ def test_in_a_gpus_forward_only_the_batch_and_the_parameters_are_waited_for(grou
 
 
 def test_another_threads_collectives_are_not_the_steps(group, waits):
-    thread = threading.Thread(target=group.broadcast, args=[torch.ones(1), 0])
-    thread.start()
-    thread.join()
+    with ThreadPoolExecutor() as pool:
+        pool.submit(group.broadcast, torch.ones(1), 0).result()
     assert waits == []
 
 
