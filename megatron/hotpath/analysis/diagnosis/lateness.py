@@ -151,7 +151,8 @@ class Lateness:
         cure = Cure({part: grid * share for part, grid in over.items()}, evens=lost > 0)
 
         top = int(np.where(rows, lost.sum(axis=1), -1).argmax())
-        steps = lost[top] > 0
+        # A rank that is late in most steps is charged for its jitter in the others too.
+        steps = lost[top] > np.median(lost[top]) / 5
         part = max(over, key=lambda name: over[name][top, steps].sum())
         phase = max(PARTS[part], key=lambda name: np.nansum(run.own_ms(name)[top, steps]))
         evidence = (

@@ -98,6 +98,7 @@ def test_a_fault_gives_one_finding(tmp_path, name, version):
         (CASES["suddenly slower"][0], "began at step 23"),
         (lambda r, s: {"forward": 100 * (s >= 23) + 4 * max(0, s - 30)}, "began at step 23"),
         (CASES["a straggler from mid-run"][0], "began at step 23"),
+        (both(on([1], forward=8), on([1], range(15, 99), forward=300)), "40 steps (steps 15-42)"),
         (lambda r, s: {"data": 12 * max(0, s - 19)}, "ms before step 20, to 2"),
         (CASES["a stall every tenth step"][0], "Every 10 steps the job stalls for 80"),
         (both(on(ALL, [9], checkpoint=10_700), on(ALL, [30], checkpoint=80)), "10,700 and 80 ms"),
