@@ -1,10 +1,12 @@
 """Starts real Megatron jobs on loopback, and reads what they print."""
 
+import contextlib
 import dataclasses
 import fcntl
 import json
 import os
 import re
+import secrets
 import shutil
 import signal
 import socket
@@ -54,9 +56,12 @@ def core(version):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the ports that Linux hands out, which another job's gloo may take before ours binds."""
+    while True:
+        port = 10_000 + secrets.randbelow(19_000)
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def environment(device="cpu", core_version=None, first=(), **more):
