@@ -142,7 +142,7 @@ def test_what_only_takes_long_raises_no_alarm(tmp_path):
 
 
 def test_a_stall_in_every_tenth_step_is_reported_with_its_function(tmp_path, capsys):
-    start(tmp_path, "tenth", 1, "--train-iters", 41)
+    start(tmp_path, "tenth", 1, "--train-iters", 40)  # the last has no tick after it
     assert main(["report", str(tmp_path / "run"), "--json"]) == 0
     place = json.loads(capsys.readouterr().out)["slow_places"][0]
     assert place["line"].endswith(" in planted_stall")

@@ -51,8 +51,11 @@ class Lookout:
             self._seen.add(stack)
             self._building = stack[-1].endswith(_BUILDING_A_GRAPH)
 
-        if slow := self._sampler.finished_step():
-            self._later(lambda files: files.add(slow))
+        self.hand_over_slow_step()
         if self._sampler.sample(now):
             return SAMPLE_SECONDS
         return TICK_SECONDS if moving and not self._progress.stalled_lately else _ALERT_TICK_SECONDS
+
+    def hand_over_slow_step(self) -> None:
+        if slow := self._sampler.finished_step():
+            self._later(lambda files: files.add(slow))

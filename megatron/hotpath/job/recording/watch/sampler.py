@@ -49,7 +49,7 @@ class Sampler:
             return None
         samples, self._samples = self._samples, []
         extra = self._marks[-1] - self._marks[0] - (self._progress.step_seconds or 0)
-        if extra < _SLACK_SECONDS:
+        if not samples or extra < _SLACK_SECONDS:  # at the end, another thread may take them
             return None
         self._left -= 1
         functions = [frames.function_of(frames.own_line(stack)) for _, stack in samples]

@@ -69,6 +69,7 @@ class Watchdog:
 
     def close(self) -> None:
         """Write a last pulse, if the disk takes it soon."""
+        self._if_it_can(self._lookout.hand_over_slow_step)  # one since the last tick
         self._closed = True
         phases.remove(self.progress)
         self.later(lambda files: None)  # to wake it
