@@ -20,7 +20,7 @@ import numpy as np
 import pytest
 
 from megatron.hotpath.base.workers import call_in_child
-from megatron.hotpath.commands import main
+from megatron.hotpath.commands import main, storage
 from megatron.hotpath.formats.record import COUNTS, PHASES, Counts, Start, Step
 from megatron.hotpath.storage.loader import Epoch, import_megatron
 from megatron.hotpath.storage.machine import mounts_of
@@ -257,6 +257,27 @@ def test_a_crash_on_one_rank_stops_all_with_one_message(monkeypatch, method):
     )
     codes, _, err = as_ranks([0, 0], *FLAGS)
     assert (codes, err) == ([1, 1], "hotpath storage: a worker process died (exit code 7)\n")
+
+
+def test_no_gloo_thread_is_left_to_abort_the_exit(monkeypatch):
+    def keep(cluster, args):
+        kept.append(cluster)  # as a traceback that a library stores does
+        cluster.gather()
+        print("during", gloo_threads() > 0)
+        return 0
+
+    def gloo_threads():
+        return sum("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm"))
+
+    def run_and_count(args, run=storage.main):
+        run(args)
+        time.sleep(0.2)  # /proc lists a thread for a moment after it was joined
+        return gloo_threads()
+
+    kept = []
+    monkeypatch.setattr(storage, "_run", keep)
+    monkeypatch.setattr(storage, "main", run_and_count)
+    assert as_ranks([0, 0], *FLAGS)[:2] == ([0, 0], "during True\n" * 2)
 
 
 def test_under_torchrun_the_second_node_alone_fails_the_run():

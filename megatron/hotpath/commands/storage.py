@@ -35,6 +35,8 @@ def main(args: argparse.Namespace) -> int:
             print(f"hotpath storage: {printable(str(error))}", file=sys.stderr, flush=True)
         cluster.gather()  # torchrun kills every rank as soon as one fails
         return error.exit_code
+    finally:
+        cluster.close()
 
 
 def _run(cluster: Cluster, args: argparse.Namespace) -> int:

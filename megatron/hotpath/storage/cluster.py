@@ -46,6 +46,10 @@ class Cluster:
         self.node = next(node for node in self.nodes if self.rank in node.ranks)
         self.leads = self.rank == self.node.ranks[0]
 
+    def close(self) -> None:
+        """Joins gloo's threads. One that frees a tensor while Python exits aborts the process."""
+        self._group = None
+
     def on_all[T](self, work: Callable[[], T]) -> list[T]:
         """Every rank's result, once all have finished."""
         return self._run(work, True)
