@@ -53,6 +53,8 @@ def within(old, new):
         return all(k in new and (k in JUDGED or within(v, new[k])) for k, v in old.items())
     if isinstance(old, list):
         return len(old) == len(new) and all(map(within, old, new))
+    if isinstance(old, float):  # a sum in another order may round to the next sixth decimal
+        return new == pytest.approx(old, rel=0, abs=1e-5)
     return old == new
 
 
