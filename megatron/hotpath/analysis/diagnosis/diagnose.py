@@ -95,11 +95,10 @@ def diagnose(run: Run, calls: Sequence[Suspect] = ()) -> Diagnosis:
     for suspect in calls:
         accounts.book(suspect, accounts.cure(suspect))
     on_calls_ms = sum(accounts.budget.values())
-    coupled = not run.traced or run.traced.coupled
-    _cure_ranks(accounts, coupled)
+    _cure_ranks(accounts, run.coupled)
     # Before the work is evened out, which takes one rank's hiccup away with it.
     once = left_over.one_slow_step(model, accounts.work, accounts.step_ms, floors)
-    noise_ms = _cure_balance(accounts, predictions) if coupled else 0.0
+    noise_ms = _cure_balance(accounts, predictions) if run.coupled else 0.0
 
     if "uneven_work" in accounts.budget:  # then whole steps differ in their work too
         change_ms = float(np.quantile(abs(np.diff(accounts.step_ms)), 0.25))

@@ -81,6 +81,11 @@ class Run:
     def whole(self) -> bool:
         return len(self.starts) == self.starts[0].world_size
 
+    @property
+    def coupled(self) -> bool:
+        """Whether one rank can hold another up. In a record it always can."""
+        return not self.traced or self.traced.coupled
+
     def has_count(self, name: str) -> bool:
         return name in self.starts[0].counts
 

@@ -68,7 +68,7 @@ def describe(job: Job, paths: Sequence[str], page: str | None, failing: Sequence
 def _unchecked(causes: Sequence[str], job: Job, run: Run) -> list[str]:
     summaries, steps = job.ranks, len(run.steps)
     stacks = any(summary.has_stacks for summary in summaries)
-    peers = bool(run.traced and run.traced.coupled) and len(run.ranks) > 1
+    peers = run.coupled and len(run.ranks) > 1
     visible = {
         "file_io": any(summary.shows_files for summary in summaries),
         "checkpoint": stacks or any(summary.has_labels for summary in summaries),
@@ -101,7 +101,7 @@ def _next_command(paths: Sequence[str], page: str | None, findings: Sequence[Fin
 def _healthy(job: Job, run: Run, doubts: Sequence[str]) -> str:
     if any(summary.lost_kernels or summary.cut for summary in job.summaries):
         return "No finding in what could be read; see the warnings."
-    if run.starts[0].world_size > 1 and not (run.on_device or (run.traced and run.traced.coupled)):
+    if run.starts[0].world_size > 1 and not (run.on_device or run.coupled):
         return (
             "No finding, but these traces show no kernel and no collective, so a rank that waits "
             "looks like one that works. `hotpath report` tells them apart, from the step record."

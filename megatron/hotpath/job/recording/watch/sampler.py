@@ -45,11 +45,13 @@ class Sampler:
 
     def finished_step(self) -> SlowStep | None:
         """The step that was sampled, once it has ended."""
-        if not self._samples or self._marks is self._progress.marks:
+        if self._marks is self._progress.marks:
             return None
-        samples, self._samples = self._samples, []
+        samples, self._samples = self._samples, []  # first, as the closing thread asks too
+        if not samples:
+            return None
         extra = self._marks[-1] - self._marks[0] - (self._progress.step_seconds or 0)
-        if not samples or extra < _SLACK_SECONDS:  # at the end, another thread may take them
+        if extra < _SLACK_SECONDS:
             return None
         self._left -= 1
         functions = [frames.function_of(frames.own_line(stack)) for _, stack in samples]
