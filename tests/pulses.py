@@ -10,7 +10,7 @@ from megatron.hotpath.job.recording.watch.files import encode
 
 OUTER = [f"/opt/megatron/training/training.py:{100 + n} in level_{n}" for n in range(40)]
 WAITING = [*OUTER, "/opt/site-packages/torch/distributed/distributed_c10d.py:1 in all_reduce"]
-ASLEEP = [*OUTER, "/work/model.py:7 in doze"]
+ASLEEP = [*OUTER, "/project/model.py:7 in doze"]
 
 
 def one(rank, ranks=4, *, waits=True, idle=20, **more):

@@ -27,7 +27,9 @@ def dump(*calls, ranks=4):
                 "is_p2p": transfer,
                 "input_sizes": [[size]],
                 "retired": not name.endswith("!"),
-                "frames": [{"name": name.rstrip("!"), "filename": "/work/train.py", "line": size}],
+                "frames": [
+                    {"name": name.rstrip("!"), "filename": "/project/train.py", "line": size}
+                ],
             }
         )
     groups = {g: {"desc": f"GROUP_{g}", "ranks": str(list(range(ranks)))} for g in ("0", "1")}

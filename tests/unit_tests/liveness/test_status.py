@@ -124,7 +124,7 @@ def test_a_missing_or_damaged_pulse_is_a_warning_and_no_culprit(status, tmp_path
 def test_many_ranks_fit_on_a_screen_and_a_hostname_stays_text(tmp_path, capsys):
     ranks = [one(rank, 512, waits=rank != 77, hostname="[red]\x1b[2J") for rank in range(512)]
     for each in ranks[100:200]:
-        each.stack = [*each.stack, f"/work/other.py:{each.rank} in elsewhere"]
+        each.stack = [*each.stack, f"/project/other.py:{each.rank} in elsewhere"]
     assert main(["status", str(write(tmp_path, ranks)), "--fail-on", "hung"]) == 3
     printed = capsys.readouterr().out
     assert len(printed.splitlines()) < 40 and "rank 77, on [red]\\x1b[2J" in printed
