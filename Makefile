@@ -1,11 +1,12 @@
 PYTHON ?=
+RANKS ?= 1
 BIN := .venv/bin
 # Runs a command on a real GPU if there is one, and else on the simulated one.
 ON_A_GPU := $(BIN)/python -m tests.simgpu --unless-real --engine
 # Whole files, so that the jobs behind a module's fixtures run once.
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-slow test-gpu test-compatibility test-all lint benchmark
+.PHONY: demo test test-slow test-gpu test-compatibility test-upstream test-all lint benchmark
 
 demo: .venv/installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" examples/demo.sh
@@ -22,6 +23,10 @@ test-gpu: .venv/installed
 test-compatibility: .venv/installed
 	$(PYTEST) tests/compatibility_tests --ignore tests/compatibility_tests/on_gpu
 	$(ON_A_GPU) $(PYTEST) tests/compatibility_tests/on_gpu
+
+test-upstream: .venv/installed
+	$(if $(UPSTREAM),,$(error name a Megatron-LM checkout: make test-upstream UPSTREAM=CHECKOUT))
+	$(ON_A_GPU) --values $(BIN)/python -m tests.upstream.compare --ranks $(RANKS) "$(UPSTREAM)" $(FILES)
 
 test-all: lint test test-slow test-gpu test-compatibility
 

@@ -11,7 +11,7 @@ shift
 here=$(dirname "$(realpath "$0")")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-# -P: a checkout in the current folder must not stand in for what is installed.
+# -P: a checkout in the current folder must not shadow the installed packages.
 python=("${PYTHON:-python3}" -P)
 pip=("${python[@]}" -m pip --no-cache-dir --disable-pip-version-check)
 packages=("${python[@]}" "$here/packages.py")
@@ -28,5 +28,5 @@ export PIP_CONSTRAINT=$work/kept.txt
 "${packages[@]}" kept | diff "$work/kept.txt" -
 
 "${python[@]}" -m megatron.hotpath vendor --apply "$("${packages[@]}" root)"
-# A build has no GPU driver, which Transformer Engine needs even to be imported.
+# An image build has no GPU driver, which Transformer Engine needs even to be imported.
 HOTPATH_DEVICE=cpu "${python[@]}" -m megatron.hotpath patches

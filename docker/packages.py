@@ -1,4 +1,4 @@
-"""What install.sh needs to know about the image's packages. Prints one item a line."""
+"""Answer install.sh's questions about the image's packages, with one item on each line."""
 
 import importlib.metadata
 import importlib.util
@@ -16,13 +16,17 @@ def _installed() -> dict[str, str]:
 
 
 def kept() -> Iterator[str]:
+    """Yield a pin for each of NVIDIA's builds, which pip must not replace."""
     for name, version in sorted(_installed().items()):
         if _NVIDIA_BUILDS.fullmatch(name):
             yield f"{name}=={version}"
 
 
 def needed() -> Iterator[str]:
-    """The image's triton goes by another name, so pip would write PyPI's over it."""
+    """Yield hotpath's requirements, without triton if the image has it.
+
+    The image's triton has another package name, so pip would install a second one over it.
+    """
     for requirement in importlib.metadata.requires("megatron-hotpath") or ():
         provided = requirement.startswith("triton") and importlib.util.find_spec("triton")
         if "extra ==" not in requirement and not provided:
@@ -30,7 +34,10 @@ def needed() -> Iterator[str]:
 
 
 def harmful() -> Iterator[str]:
-    """Megatron Core 0.17 and later cannot be imported beside an old one, and can without any."""
+    """Yield the packages to uninstall: nvidia-resiliency-ext, if it is older than 0.6.
+
+    Megatron Core 0.17 and later cannot be imported beside such a version, but can without any.
+    """
     from packaging.version import Version
 
     version = _installed().get(_RESILIENCY)
@@ -39,6 +46,7 @@ def harmful() -> Iterator[str]:
 
 
 def root() -> Iterator[str]:
+    """Yield the folder that holds the installed `megatron` package."""
     yield str(importlib.metadata.distribution("megatron-core").locate_file(""))
 
 

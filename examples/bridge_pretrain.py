@@ -1,4 +1,4 @@
-"""A small GPT on Megatron Bridge, with mock data. docs/bridge.md says what hotpath adds.
+"""Train a small GPT on Megatron Bridge, with mock data. docs/bridge.md says what hotpath adds.
 
 torchrun --nproc-per-node 2 examples/bridge_pretrain.py --hotpath-audit-steps 5
 """

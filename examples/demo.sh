@@ -13,7 +13,7 @@ python tools/demo_corpus.py "$run" >/dev/null
 python tools/preprocess_data.py --input "$run/corpus.jsonl" --output-prefix "$run/corpus" \
     --append-eod "${tokenizer[@]}" >/dev/null
 
-# NCCL takes one rank per GPU.
+# NCCL allows only one rank on each GPU.
 gpus=$(python -c 'import torch; print(torch.cuda.device_count())')
 device=${HOTPATH_DEVICE:-$( ((gpus)) && echo cuda || echo cpu)}
 ranks=$([[ $device == cuda && $gpus == 1 ]] && echo 1 || echo 2)

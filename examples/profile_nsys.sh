@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Two steps of the 8B recipe under Nsight Systems, with NVTX ranges: one report per node.
-# `hotpath trace "$RUN_DIR/nsys"` reads them.
+# Profiles two steps of the 8B recipe with Nsight Systems, with NVTX ranges.
+# Each node writes one report, and `hotpath trace "$RUN_DIR/nsys"` reads the reports.
 set -euo pipefail
 
 if ! command -v nsys >/dev/null; then
@@ -9,7 +9,8 @@ if ! command -v nsys >/dev/null; then
 fi
 export RUN_DIR=${RUN_DIR:-runs/8b-nsys} TRAIN_ITERS=${TRAIN_ITERS:-10}
 mkdir -p "$RUN_DIR/nsys"
-# Megatron calls cudaProfilerStart and Stop at the window's ends. By default Stop kills the job.
+# Megatron calls cudaProfilerStart and cudaProfilerStop around the profiled steps.
+# Without --capture-range-end=stop, nsys would kill the job at cudaProfilerStop.
 exec nsys profile \
     --trace=cuda,nvtx,osrt --sample=none \
     --capture-range=cudaProfilerApi --capture-range-end=stop \

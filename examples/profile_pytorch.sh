@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Four steps of the 8B recipe under the PyTorch profiler, with stacks that name a call's origin.
+# Profiles four steps of the 8B recipe with the PyTorch profiler, with Python stacks.
 set -euo pipefail
 
 export RUN_DIR=${RUN_DIR:-runs/8b-pytorch} TRAIN_ITERS=${TRAIN_ITERS:-10}

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Can the storage feed this many nodes? Needs no GPU. The job fails unless its reads were cold.
+# Measures whether the storage can feed this many nodes. It needs no GPU.
+# The job fails unless it can show that the reads came from storage and not from the page cache.
 #
 #     DATA_PATH=/data/corpus_text_document COMPUTE_MS=300 sbatch --nodes 16 examples/storage.sbatch
 #
@@ -12,7 +13,7 @@
 #SBATCH --time=01:00:00
 set -euo pipefail
 
-# Slurm runs a copy of this file, so $0 does not lead to its neighbours.
+# Slurm runs a copy of this file, so $0 does not lead to the examples folder.
 EXAMPLES=$(realpath -m "${EXAMPLES:-examples}")
 RUN_DIR=$(realpath -m "${RUN_DIR:-runs/job-$SLURM_JOB_ID}")
 # shellcheck source-path=SCRIPTDIR

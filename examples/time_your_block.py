@@ -2,8 +2,8 @@
 
     TRAIN_SCRIPT=examples/time_your_block.py examples/train_cpu.sh
 
-"my-mlp" then appears at each log interval, in TensorBoard, and as an NVTX range and a profiler
-label. In code that you can edit, the `with` line is all that you need.
+"my-mlp" then appears in the log's table of timers, in TensorBoard, and as an NVTX range and a
+profiler label. In code that you can edit, the `with` line is all that you need.
 """
 
 import runpy

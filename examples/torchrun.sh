@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# This node's torchrun, for the other examples: torchrun.sh SCRIPT [flags]
+# Starts torchrun on this node, for the other examples: torchrun.sh SCRIPT [flags]
 # On several nodes, give each the same NNODES, RDZV_ENDPOINT (HOST:PORT) and RDZV_ID.
 set -euo pipefail
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The 8B recipe on any number of nodes. It saves before the time limit, and requeues until done.
+# Trains the 8B recipe on any number of nodes, saving before the time limit and requeueing.
 #
 #     TRAIN_ITERS=100000 sbatch --nodes 16 examples/train.sbatch [Megatron flags]
 #
@@ -13,7 +13,7 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
-# Slurm runs a copy of this file, so $0 does not lead to its neighbours.
+# Slurm runs a copy of this file, so $0 does not lead to the examples folder.
 EXAMPLES=$(realpath -m "${EXAMPLES:-examples}")
 RUN_DIR=$(realpath -m "${RUN_DIR:-runs/job-$SLURM_JOB_ID}")
 export RUN_DIR TRAIN_ITERS=${TRAIN_ITERS:-1000}
@@ -33,8 +33,8 @@ saved_step() {
 }
 flags=(--save "$checkpoints" --load "$checkpoints" --save-interval "${SAVE_INTERVAL:-500}")
 
-# Megatron watches the clock itself. A signal would not do: torchrun kills its workers 30 s after
-# one, in the middle of the save. The margin must cover start-up, one step and one save.
+# Have Megatron watch the clock. A signal would not do: torchrun kills its workers 30 s after a
+# signal, in the middle of the save. The margin must cover start-up, one step and one save.
 end=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs "$SLURM_JOB_ID" --format %e | sed -n 1p)
 if [[ $end =~ ^[0-9]+$ ]]; then
     minutes=$(((end - $(date +%s)) / 60 - ${SAVE_MARGIN_MINS:=10}))
@@ -52,7 +52,7 @@ if ((before < TRAIN_ITERS)); then
 fi
 after=$(saved_step)
 
-# A timed exit returns 0 like a finished run, so the checkpoint decides.
+# Megatron exits 0 both at the time limit and when it has finished, so go by the saved step.
 if ((after >= TRAIN_ITERS)); then
     printf 'Finished at step %d. Next: hotpath report %q\n' "$after" "$RUN_DIR/tensorboard"
 elif ((after > before)); then

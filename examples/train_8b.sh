@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# A dense 8B GPT on one node of 8 B200s: TP=1, PP=1, DP=8. Flags given here go to Megatron, last.
+# Trains a dense 8B GPT on one node of 8 B200s: TP=1, PP=1, DP=8.
+# Flags given here go to Megatron, and override the recipe's.
 #
 #     examples/train_8b.sh
 #     NUM_LAYERS=2 GPUS_PER_NODE=1 GLOBAL_BATCH_SIZE=4 examples/train_8b.sh

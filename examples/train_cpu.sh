@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# The 8B recipe at a tiny size, with no GPU.
+# Trains the 8B recipe at a tiny size, with no GPU.
 set -euo pipefail
 
 here=$(dirname "$0")
-# As defaults: sourcing tiny.env would override the caller's TRAIN_ITERS=5.
+# Take tiny.env's values as defaults. Sourcing it would override a caller's TRAIN_ITERS=5.
 while IFS='=' read -r name value; do
     export "$name=${!name:-$value}"
 done < <(grep -oE '[A-Z_]+=[^ ]+' "$here/tiny.env")

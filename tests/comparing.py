@@ -10,7 +10,7 @@ TP = ["--tensor-model-parallel-size", 2]
 PP = ["--pipeline-model-parallel-size", 2]
 STOCK = ["--hotpath-disable", "all"]
 COUNT = {2: {"count_waits": True}}
-GATE = "megatron.hotpath.job.step.late.read"
+GATE = "megatron.hotpath.job.step.lazy.read"
 P2P = "megatron.core.pipeline_parallel.p2p_communication._communicate"
 SAMPLES = "megatron.training.training._get_samples_seen_in_iteration"
 

@@ -3,9 +3,10 @@
 import json
 import time
 
-from megatron.hotpath.commands import status
-from megatron.hotpath.liveness import pulses, verdict
+from megatron.hotpath.analysis import hangs
+from megatron.hotpath.liveness import pulses
 from megatron.hotpath.reports.as_json import to_json
+from megatron.hotpath.reports.views import status
 from tests import jobs
 from tests.comparing import PP
 
@@ -30,14 +31,14 @@ HANGS = {
 
 
 def look(folder):
-    """What `hotpath status --json` prints, without touching this process's stdout."""
+    """Return what `hotpath status --json` prints, without touching this process's stdout."""
     if (directory := pulses.find(folder / "run")) is None:
         return {"state": None}
     try:
         job = pulses.read(directory)
     except pulses.UsageError:  # the first file is there, and still empty
         return {"state": None}
-    document = status.describe(directory, verdict.of(job), job.warnings, job)
+    document = status.describe(hangs.of_job(job))
     return json.loads(json.dumps(to_json(document)))
 
 
@@ -58,13 +59,13 @@ def start(folder, plant, guilty, *flags, run=jobs.run, env=None, **options):
     return run(folder, *FLAGS, *flags, script=[SCRIPT], env=env, forked=True, **options)
 
 
-def hang(folder, plant, guilty, *flags, then=None, **options):
-    """The first verdict of a hang or an end, how long after the fault it came, and the job."""
+def hang(folder, plant, guilty, *flags, then=None, until=("hung",), **options):
+    """Return the first status of a hang or an end, its delay after the fault, and the job."""
     seen = []
 
     def watch(processes):
         wait_until(lambda: (folder / "planted").exists() or processes[0].poll() is not None)
-        seen.append(wait_for(folder, "hung", "stopped", "finished"))
+        seen.append(wait_for(folder, *until, "stopped", "finished"))
         seen.append(time.time() - (folder / "planted").stat().st_mtime)
         return then(processes) if then else True
 

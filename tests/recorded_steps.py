@@ -5,7 +5,7 @@ import json
 
 from megatron.hotpath.formats.phases import PHASES, Phase
 from megatron.hotpath.formats.record import Start
-from megatron.hotpath.job.recording.steps.recorder import Recorder
+from megatron.hotpath.job.monitors.record.recorder import Recorder
 from megatron.hotpath.job.step import phases
 
 FILE = "rank-00000.jsonl"

@@ -18,9 +18,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from megatron.hotpath.base.errors import EXIT_USAGE
 from megatron.hotpath.base.text import printable
-from megatron.hotpath.reports.as_json import print_json
-from megatron.hotpath.reports.document import Document
-from megatron.hotpath.reports.terminal import print_document
+from megatron.hotpath.reports import Document, show
 
 VOCABULARY = 2048  # a multiple of 128, so Megatron adds no padding
 END_OF_DOCUMENT = "<|endoftext|>"
@@ -29,7 +27,10 @@ DOCUMENT_CHARACTERS = 1000
 
 
 def documents() -> Iterator[str]:
-    """Runs of paragraphs. Topics quote each other, and a repeat would leak into validation."""
+    """Yield documents made of consecutive paragraphs, using each paragraph only once.
+
+    The topics quote each other, and a repeat would leak training text into the validation set.
+    """
     seen = set()
     for _, topic in sorted(topics.items()):
         run: list[str] = []
@@ -45,6 +46,7 @@ def documents() -> Iterator[str]:
 
 
 def train_tokenizer(texts: list[str], directory: Path) -> int:
+    """Train a byte-level BPE tokenizer, save it, and return the size of its vocabulary."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -89,7 +91,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         next_command=shlex.join(command),
         data={"corpus": corpus, "tokenizer": tokenizer, "documents": len(texts)},
     )
-    (print_json if args.json else print_document)(document)
+    show(document, as_json=args.json)
     return 0
 
 

@@ -1,7 +1,7 @@
-"""Carries what tools/gpu_check.sh needs to a machine that has torch and no network.
+"""Bring the packages for tools/gpu_check.sh to a machine that has torch and no network.
 
     python tools/gpu_packages.py download WHEELS       # with a network, and the same Python version
-    python tools/gpu_packages.py unpack WHEELS TARGET  # there: only what that machine lacks
+    python tools/gpu_packages.py unpack WHEELS TARGET  # on that machine: only what it lacks
 
 It uses the standard library alone, and installs nothing into the machine's own Python.
 """
@@ -14,7 +14,7 @@ import zipfile
 from pathlib import Path
 
 CONSTRAINTS = Path(__file__).resolve().parents[1] / "constraints.txt"
-CORE = "megatron-core"  # taken without its requirements, among which is torch
+CORE = "megatron-core"  # downloaded without its requirements, which include torch
 NEEDED = """
     jinja2 msgspec numpy nvtx packaging psutil pytest pytest-timeout pyyaml rich tensorboard
 """.split()  # noqa: SIM905
@@ -32,7 +32,10 @@ def download(wheels: Path) -> None:
 
 
 def unpack(wheels: Path, target: Path) -> None:
-    """`target` must be on the path, so that what was unpacked counts as installed."""
+    """Unpack into `target` the wheels of the packages that this Python lacks.
+
+    `target` must be on the Python path, so that what was unpacked counts as installed.
+    """
     lacking = [w for w in sorted(wheels.glob("*.whl")) if not _installed(w.name.partition("-")[0])]
     for wheel in lacking:
         with zipfile.ZipFile(wheel) as archive:

@@ -73,11 +73,13 @@ def _wait_counted(original: Function) -> Function:
 
 
 def _is_megatron(module: str) -> bool:
-    return module.startswith("megatron.") and not module.startswith("megatron.hotpath.job.cpu")
+    return module.startswith("megatron.") and not module.startswith(
+        "megatron.hotpath.job.patches.cpu"
+    )
 
 
 def count_waits() -> None:
-    """On a GPU, what torch itself calls a synchronising operation. On a CPU, tensor reads."""
+    """Count the operations that torch says synchronise a GPU, or on a CPU, tensor reads."""
     torch.cuda.synchronize = _wait_counted(torch.cuda.synchronize)
     if torch.cuda.is_available():
         warnings.filterwarnings("always", message="called a synchronizing CUDA operation")
@@ -192,8 +194,11 @@ def main() -> None:
         runpy.run_path(sys.argv[0], run_name="__main__")
     finally:
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident
-        text = json.dumps({"steps": steps, "peak_bytes": peak}, default=float)
+        peaks = {"peak_bytes": resident, "peak_reserved_bytes": resident}
+        if torch.cuda.is_available():
+            peaks["peak_bytes"] = torch.cuda.max_memory_allocated()
+            peaks["peak_reserved_bytes"] = torch.cuda.max_memory_reserved()
+        text = json.dumps({"steps": steps, **peaks}, default=float)
         (folder / f"probe-{os.environ.get('RANK', '0')}.json").write_text(text)
 
 

@@ -9,12 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from megatron.hotpath.job.install import install, uninstall
-    from megatron.hotpath.job.recording.region import region
+    from megatron.hotpath.job.monitors.timers.region import region
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["install", "region", "uninstall"]
 
-_HOMES = {"install": "job.install", "uninstall": "job.install", "region": "job.recording.region"}
+_HOMES = {
+    "install": "job.install",
+    "uninstall": "job.install",
+    "region": "job.monitors.timers.region",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""`python -m megatron.hotpath VERB`, the same as `hotpath VERB`."""
+"""Run `hotpath VERB` as `python -m megatron.hotpath VERB`."""
 
 import sys
 

@@ -22,13 +22,13 @@ def main() -> None:
     if not os.path.isfile(script):
         console.stop(UsageError(f"there is no script at {script!r}"))
 
-    # As under `python SCRIPT`, its folder comes first, so a checkout uses its own Megatron.
+    # Put the script's folder first, as `python SCRIPT` does, so a checkout uses its own Megatron.
     del sys.argv[0]
     folder = os.path.dirname(os.path.realpath(script))
     sys.path[: 0 if sys.flags.safe_path else 1] = [folder]
     install()
 
-    from megatron.hotpath.job.hosts.common.startup import stop_without_a_device
+    from megatron.hotpath.job.patches.startup.patch import stop_without_a_device
 
     stop_without_a_device()
     runpy.run_path(script, run_name="__main__")

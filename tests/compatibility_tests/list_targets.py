@@ -5,10 +5,11 @@ import json
 import sys
 
 from megatron.hotpath.engine.patch import resolve
-from megatron.hotpath.job import catalog, cpu
+from megatron.hotpath.job import catalog
+from megatron.hotpath.job.patches import cpu
 
 lacking = set()
-for patch in (*catalog.PATCHES, catalog.for_hosts(cpu.prepare())):
+for patch in (*catalog.PATCHES, cpu.prepare()):
     for swap in patch.swaps:
         if swap.module.startswith(tuple(sys.argv[1:])):
             try:

@@ -5,15 +5,21 @@ import pytest
 
 from tests import jobs
 
-CORE_ONLY = ("install", "nvtx", "checks", "cpu_generators")  # 0.16 has no megatron.training
+# Core 0.16 has no megatron.training, which the other tests need.
+CORE_ONLY = (
+    "test_install",
+    "monitors/test_nvtx",
+    "patches/test_checks",
+    "patches/test_cpu_generators",
+)
 
 
 @pytest.mark.parametrize("version", sorted({*jobs.CORES} - {jobs.INSTALLED}))
 def test_the_patches_on(version):
     env = jobs.environment(core_version=version, EXPECTED_CORE=version)
     env["CUDA_VISIBLE_DEVICES"] = ""
-    folder = jobs.ROOT / "tests/unit_tests/patches"
-    command = [sys.executable, "-m", "pytest", "-q", *(folder / f"test_{n}.py" for n in CORE_ONLY)]
+    folder = jobs.ROOT / "tests/unit_tests/job"
+    command = [sys.executable, "-m", "pytest", "-q", *(folder / f"{n}.py" for n in CORE_ONLY)]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-6000:]
     assert "skipped" not in done.stdout.splitlines()[-1]

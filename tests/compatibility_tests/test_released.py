@@ -1,6 +1,7 @@
 """What the released version offered still works, and what it wrote still opens."""
 
 import json
+import os
 import re
 import shutil
 import sys
@@ -8,7 +9,7 @@ import sys
 import pytest
 
 from megatron.hotpath.commands import VERBS
-from tests import jobs, venvs
+from tests import hanging, jobs, venvs
 
 RELEASED = "c27e2d7"
 CORE = "0.19.2"  # the newest that it ran on
@@ -16,14 +17,17 @@ JUDGED = ("findings", "next", "warnings")
 FLAGS = [*jobs.SMALL, "--train-iters", 8, "--tensorboard-dir", "tb"]
 
 
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    archive = ["git", "archive", "--output", folder / "all.tar", RELEASED]
+def unpacked(commit, folder):
+    archive = ["git", "archive", "--output", folder / "all.tar", commit]
     if venvs.run(*archive, cwd=jobs.ROOT, check=False).returncode:
-        pytest.skip(f"needs a clone whose history holds {RELEASED}")
+        pytest.skip(f"needs a clone whose history holds {commit}")
     shutil.unpack_archive(folder / "all.tar", folder, filter="tar")
     return folder
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    return unpacked(RELEASED, tmp_path_factory.mktemp("released"))
 
 
 def environment(root):
@@ -147,3 +151,26 @@ def test_a_tree_that_it_wrote_upgrades_and_trains_with_its_own_script(released, 
     options = {"script": [tree / "pretrain_gpt.py"], "env": {"PYTHONPATH": tree}, "forked": True}
     job = jobs.run(tmp_path, *FLAGS, **options)
     assert f"from {tree}/megatron/core" in job.output and job.losses == old_job.losses
+
+
+@pytest.mark.parametrize("plant", ["gil", "crash"])
+def test_the_watchdogs_files_and_the_record_of_the_next_release_open_whole(tmp_path, plant):
+    old = unpacked("c32a80f", tmp_path)
+    script, watch = old / "tests/functional_tests/planted_hangs.py", tmp_path / "job/run/watch"
+
+    def until_it_has_the_line(processes):
+        stacks = watch / "rank-00001.stacks"
+        hanging.wait_until(lambda: stacks.exists() and "planted_hold" in stacks.read_text())
+        return hanging.wait_for(watch.parents[1], "hung")
+
+    options = {"env": environment(old) | {"PLANT": plant, "GUILTY": 1}, "forked": True}
+    options |= {"check": False, "meanwhile": until_it_has_the_line if plant == "gil" else None}
+    job = jobs.run(tmp_path / "job", *hanging.FLAGS, *hanging.SOON, script=[script], **options)
+    hanging.wait_for(job.folder, "stopped")
+    os.utime(watch / "rank-00001.stacks", (0, 0))  # that release takes a fresh one for life
+    for verb in ("status", "report"):
+        before, now = (
+            json.loads(hotpath(root, verb, "run", "--json", cwd=job.folder))
+            for root in (old, jobs.ROOT)
+        )
+        assert within(before, now) and "planted_" in json.dumps(now)

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from megatron import hotpath
-from megatron.hotpath.job import cpu
+from megatron.hotpath.job.patches import cpu
 
 cpu.prepare()
 if sys.argv[1] == "before":

@@ -8,6 +8,7 @@ import json
 import math
 import os
 import statistics
+import sys
 import time
 import zlib
 from unittest import mock
@@ -151,19 +152,16 @@ def skip_an_update_on_rank_1():
     def step_with_ready_grads(self):
         return update(self) and (RANK, step_number()) != ("1", 3)
 
-    optimizers.ChainedOptimizer.step_with_ready_grads = step_with_ready_grads
+    def on_rank_1_from_step_3():
+        if (RANK, step_number()) == ("1", 3):
+            optimizers.ChainedOptimizer.step_with_ready_grads = step_with_ready_grads
+
+    before_each_forward_pass(on_rank_1_from_step_3)
 
 
 def watch_the_batch():
     """Prints what each rank's model is given, and what it took to get it there."""
-    from megatron.core.datasets import gpt_dataset
-
-    get_batch, make_masks = step.get_batch, gpt_dataset._get_ltor_masks_and_position_ids
-
-    def noting_masks(*args):
-        made = make_masks(*args)
-        print("the loader built a mask:", made[0] is not None)
-        return made
+    get_batch = step.get_batch
 
     def watching(*args):
         sending = mock.patch.object(
@@ -176,19 +174,72 @@ def watch_the_batch():
         print("broadcast bytes", [call.args[0].nbytes for call in broadcast.call_args_list])
         return batch
 
-    step.get_batch, gpt_dataset._get_ltor_masks_and_position_ids = watching, noting_masks
+    step.get_batch = watching
 
 
-def edit_the_mask_in_step_3():
-    get_batch = step.get_batch
+def edit_masks():
+    """A window from the dataset, a batch fetched ahead, edits in place, and later a new mask."""
+    from megatron.core.datasets import gpt_dataset
 
-    def editing(loader, *args):
-        if loader is not None and step_number() == 3:
-            loaded = next(loader)
-            loader = iter([loaded | {"attention_mask": ~loaded["attention_mask"]}])
-        return get_batch(loader, *args)
+    get_batch, make_masks = step.get_batch, gpt_dataset._get_ltor_masks_and_position_ids
+    ahead = []
 
-    step.get_batch = editing
+    def windowed(*args):
+        mask, *rest = make_masks(*args)
+        return mask | torch.ones_like(mask).tril(-9), *rest
+
+    def on_the_host(loader):
+        batch = next(loader)
+        if step_number() >= 3:
+            batch = batch | {
+                "attention_mask": batch["attention_mask"]
+                | torch.ones(64, 64, dtype=torch.bool).tril(-4)
+            }
+        yield batch
+
+    def fetch(loader, stage):
+        while len(ahead) < 2:
+            ahead.append(get_batch(on_the_host(loader), stage))
+        batch = ahead.pop(0)
+        batch["attention_mask"].data[..., 1:, 0] |= batch["tokens"][:, None, 1:] % 2 == 0
+        return batch
+
+    step.get_batch, gpt_dataset._get_ltor_masks_and_position_ids = fetch, windowed
+
+
+def wrap_on_rank_1_after_start_up():
+    """Functions whose patches have collectives of their own."""
+    from megatron.core.rerun_state_machine import RerunStateMachine
+
+    def wrap(owner, name):
+        original = getattr(owner, name)
+        setattr(owner, name, functools.wraps(original)(lambda *a, **k: original(*a, **k)))
+
+    def build(*args, **kwargs):
+        if RANK == "1":
+            wrap(RerunStateMachine, "should_run_forward_backward")
+            wrap(sys.modules["megatron.core.utils"], "get_batch_on_this_tp_rank")
+        return build_datasets(*args, **kwargs)
+
+    build_datasets, build.is_distributed = pretraining.build_datasets, True
+    pretraining.build_datasets = build
+
+
+def pause_after_step_3():
+    """As if a callback had taken an hour."""
+    callbacks = training.post_training_step_callbacks
+
+    def pausing(*args, **kwargs):
+        training._TRAIN_START_TIME -= 3600 * (args[3] == 3 and RANK == "1")
+        return callbacks(*args, **kwargs)
+
+    training.post_training_step_callbacks = pausing
+
+
+def poison_a_first_check():
+    """The value never reaches the gradients."""
+    check = step._check
+    step._check = lambda loss: check(loss * math.nan if step_number() == 1 else loss)
 
 
 def move_a_weight_out_of_its_buffer():

@@ -12,17 +12,15 @@ from megatron.training.arguments import core_transformer_config_from_args
 from megatron.hotpath.gpt import pretraining, step
 from tests.step_number import step as step_number
 
-validate = TransformerConfig.__post_init__
 
-
-def announce_and_validate(config):
-    print("config built")
-    validate(config)
+def announce_configs(frame, event, arg):
+    """Not a wrapper, for which the patch would step aside."""
+    if event == "call" and frame.f_code is TransformerConfig.__post_init__.__code__:
+        print("config built")
 
 
 def forward_step(loader, model):
     args = get_args()
-    TransformerConfig.__post_init__ = announce_and_validate
     if os.environ.get("SIGNAL_IN_STEP") == f"{step_number()} rank {args.rank}":
         signal.raise_signal(signal.SIGTERM)
     if os.environ.get("CRASH_IN_STEP") == str(step_number()):
@@ -35,7 +33,11 @@ def forward_step(loader, model):
     names = ("before", "after") if step_number() == 6 else ("after", "before")
     vars(args).pop(names[0], None)
     setattr(args, names[1], True)
+    sys.setprofile(announce_configs)
     config = core_transformer_config_from_args(args)
+    sys.setprofile(None)
+    assert "mine" not in config.recompute_modules
+    config.recompute_modules.append("mine")
     assert config.hidden_dropout == args.hidden_dropout
     config.hidden_dropout = None  # must not reach the next caller
     return step.forward_step(loader, model)

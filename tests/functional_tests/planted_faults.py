@@ -70,8 +70,8 @@ def record_as_on_a_gpu():
     """The GPU's path through the recorder, on the CPU mode's stand-in events."""
     import torch
 
-    from megatron.hotpath.job.recording import clock
-    from megatron.hotpath.job.recording.steps import recorder
+    from megatron.hotpath.job.monitors.record import recorder
+    from megatron.hotpath.job.step import clock
 
     recorder.SAMPLE_EVERY = 5  # so that a short job has some samples
     clock.device_clock = lambda: clock.DeviceClock(torch.cuda)

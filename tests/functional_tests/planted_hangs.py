@@ -4,11 +4,14 @@ PLANT names the function to call, and GUILTY the rank. The file `planted` appear
 strikes, and a fault that can end does so when the file `go-on` appears.
 """
 
+import contextlib
 import ctypes
 import multiprocessing
 import os
+import re
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -70,7 +73,7 @@ def gil():
 def stop():
     def planted_stop():
         if not Path("go-on").exists():
-            time.sleep(3)  # so that its last pulse is from here
+            time.sleep(3)  # so that its last heartbeat is from here
             os.kill(os.getpid(), signal.SIGSTOP)
 
     in_forward(planted_stop)
@@ -196,6 +199,49 @@ def dawdle():
     before(checkpointing, "generate_state_dict", write)
     clock = time.time
     time.time = lambda: clock() - 3600 * GUILTY
+
+
+def busy():
+    """It computes with the GIL held, and then writes a file while every sync queues behind it."""
+    syncs_go_on, sync = threading.Event(), os.fdatasync
+    os.fdatasync = lambda fd: (syncs_go_on.wait(), sync(fd))
+
+    def planted_export():
+        Path("planted").touch()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.alarm(int(SECONDS))
+        with contextlib.suppress(KeyboardInterrupt):
+            re.match("(a+)+b", "a" * 99)
+        syncs_go_on.clear()
+        with open("export", "wb", buffering=0) as file:
+            for _ in range(20):
+                file.write(bytes(4096)), time.sleep(0.5)
+        syncs_go_on.set()
+
+    syncs_go_on.set()
+    before(
+        pretraining,
+        "forward_step",
+        lambda: due() and not Path("export").exists() and planted_export(),
+    )
+
+
+def leak():
+    def planted_upload():
+        url = f"https://me:{os.environ['PLAIN']}@store.example/x?Signature={os.environ['PLAIN']}"
+        raise OSError(f"403 for {url} with {os.environ['MY_API_KEY']}")
+
+    def with_own_flags(parser):
+        for flag in ("--metrics-backend", "--auth-mode"):
+            parser.add_argument(flag)
+        parser.add_argument("--retries", type=int)
+        return refuse(parser)
+
+    refuse, pretraining._refuse_before_validation = (
+        pretraining._refuse_before_validation,
+        with_own_flags,
+    )
+    in_forward(planted_upload)
 
 
 def tenth():

@@ -1,15 +1,24 @@
 """A Core whose code has changed under the patches: the run says what it lost."""
 
+import collections
 import re
 import shutil
 
 import pytest
 
 from tests import jobs, venvs
+from tests.comparing import STOCK
 
 pytestmark = pytest.mark.slow
 
 LOOP = "training/training.py"
+
+
+def states_in(output):
+    """The banner names only the patches that are skipped, or applied with a remark."""
+    notes = "; ".join(re.findall(r"(?m)^\[hotpath\]   (.*)", output))
+    parts = re.split(r"(?:^|; )(\S+) (?=(?:applied|skipped) \()", notes)
+    return collections.defaultdict(lambda: "applied", zip(parts[1::2], parts[2::2], strict=True))
 
 
 def run(folder, edits, *flags, **options):
@@ -25,8 +34,57 @@ def run(folder, edits, *flags, **options):
     env = {"PYTHONPATH": f"{copy.parent}:{jobs.ROOT}"}
     flags = [*jobs.SMALL, "--train-iters", 4, "--tensorboard-dir", "tb", *flags]
     job = jobs.run(folder, *flags, ranks=1, forked=True, env=env, **options)
-    job.states = dict(re.findall(r"^\[hotpath\]   (\S+) +(.*)", job.output, re.MULTILINE))
+    job.states = states_in(job.output)
     return job
+
+
+def test_a_forks_edit_is_what_runs_unless_the_patch_is_forced(tmp_path):
+    edit = {"core/models/common/embeddings/rope_utils.py": (r"t \* cos_", "t * cos_ * 9")}
+    flags = ["--position-embedding-type", "rope", "--lr", 0.03]
+    stock, patched, forced = (
+        run(tmp_path / str(index), edit, *flags, *more)
+        for index, more in enumerate([STOCK, [], ["--hotpath-enable", "rope-tables"]])
+    )
+    assert patched.losses == stock.losses != forced.losses
+    assert re.match("skipped .*:_apply_rotary_pos_emb_bshd is not", patched.states["rope-tables"])
+    assert forced.states["rope-tables"].startswith("applied (forced")
+
+
+PRINT = r"import json; print('norm', json.dumps(grad_norm), type(grad_norm))\n\1"
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {LOOP: (r"(?m)^( +)(?=is_first_iteration = False)", rf"\1{PRINT}")},
+        {LOOP: (r"(?m)^( +)(?=if update_successful:)", rf"\1{PRINT}")},
+        {LOOP: (r"(?m)^( +)(?=got_nan = False)", rf"\1{PRINT}")},
+        {
+            "core/optimizer/optimizer.py": (
+                r"(?m)^( +)(?=should_skip_update = False)",
+                rf"\1{PRINT}",
+            )
+        },
+    ],
+    ids=["train", "train_step", "training_log", "optimizer"],
+)
+def test_a_loop_that_is_edited_in_place_gets_real_floats(tmp_path, edit):
+    job = run(tmp_path, edit)
+    assert len(re.findall(r"(?m)^norm [\d.]+ <class 'float'>$", job.output)) == 4
+    assert "is not the code that hotpath knows" in job.states["step-tail"]
+
+
+def test_a_fork_that_catches_a_checks_error_gets_it_on_the_spot(tmp_path):
+    catching = r"""\1import math
+\1from megatron.core.rerun_state_machine import get_rerun_state_machine
+\1try:
+\1    get_rerun_state_machine().validate_result(torch.tensor(math.nan), torch.isnan, "mine")
+\1except RuntimeError:
+\1    print("caught")
+\1"""
+    edit = {"core/models/gpt/gpt_model.py": (r"(?m)^( +)(?=preproc_output = self)", catching)}
+    job = run(tmp_path, edit, "--rerun-mode", "disabled")
+    assert len(job.losses) == 4 and job.output.count("caught\n") >= 4 * 4
 
 
 RENAMED = {LOOP: (r"\btrain_step\(", "one_step(")}
@@ -38,7 +96,15 @@ def test_a_renamed_function_takes_out_its_patch_and_those_that_need_it(tmp_path)
     assert job.states["step-record"] == "skipped (needs phases, which is skipped)"
     assert job.states["deferred-checks"] == "applied" and len(job.losses) == 4
     assert "patches skipped: phases" in job.output and not (tmp_path / "tb/hotpath").exists()
+    assert job.output.partition("iteration        1/")[0].count("[hotpath]") <= 8
     assert job.output.count("is newer than any that hotpath is tested on") == 1
+
+
+def test_a_log_with_other_parameters_costs_only_the_patches_that_read_them(tmp_path):
+    wrapper = "\n_log = training_log\ndef training_log(*a, **k): return _log(*a, **k)\n"
+    job = run(tmp_path, {LOOP: (r"\Z", wrapper)})
+    assert job.states["late-logging"] == "skipped (training_log takes no iteration)"
+    assert job.states["phases"] == job.states["step-record"] == "applied" and len(job.losses) == 4
 
 
 def test_the_run_stops_if_a_flag_asked_for_what_is_lost(tmp_path):

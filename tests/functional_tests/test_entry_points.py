@@ -123,6 +123,6 @@ def test_installing_after_megatrons_import_wraps_the_same_functions(tmp_path):
     for when in ("before", "after"):
         jobs.run(tmp_path, when, script=[script], ranks=1, forked=True)
     before, after = (json.loads((tmp_path / f"{w}.json").read_text()) for w in ("before", "after"))
-    assert len(after["megatron.training.training:maybe_finalize_async_save"]) == 3
+    assert len(after["megatron.training.training:maybe_finalize_async_save"]) == 2
     # Functions that were decorated at import keep upstream's decorator, around our push and pop.
     assert after == {name: held for name, held in before.items() if "in_range" not in held[0]}

@@ -5,12 +5,15 @@ import os
 import re
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from megatron.hotpath.commands import main
+from megatron.hotpath.liveness import pulses
 from tests import jobs
-from tests.comparing import STOCK
+from tests.comparing import PP, STOCK
+from tests.functional_tests import planting
 from tests.hanging import HANGS, SOON, hang, look, start, wait_for, wait_until
 
 pytestmark = pytest.mark.slow
@@ -124,6 +127,12 @@ def test_the_first_rank_to_fail_is_named(tmp_path, plant, said, capsys):
     assert "no rank is alive" in capsys.readouterr().err
 
 
+def test_a_nan_that_the_gate_raises_has_its_kind_on_the_rank_that_saw_it(tmp_path):
+    planting.plant(tmp_path, "loss 1 3 always", "--rerun-mode", "disabled", "--hotpath-dir", "run")
+    failures = [each.failure for each in pulses.read(tmp_path / "run").heartbeats.values()]
+    assert [(each.kind, each.secondary) for each in failures] == [("error", True), ("nan", False)]
+
+
 def test_what_only_takes_long_raises_no_alarm(tmp_path):
     states = set()
 
@@ -139,6 +148,68 @@ def test_what_only_takes_long_raises_no_alarm(tmp_path):
     job = start(tmp_path, "dawdle", 1, *flags, env={"SECONDS": 15}, meanwhile=watch)
     assert states - {"finished"} == {"starting", "running"} and "hung" not in job.output
     assert look(tmp_path)["state"] == "finished"
+
+
+def states_of(folder, plant, *flags, until="no state", guilty=1, **options):
+    """Each state that a job goes through with default limits, and its first document."""
+    seen = {}
+
+    def watch(processes):
+        while processes[0].poll() is None and until not in seen:
+            found = look(folder)
+            seen.setdefault(found["state"], found)
+            time.sleep(1)
+        return until in seen
+
+    return seen, start(folder, plant, guilty, *flags, meanwhile=watch, **options)
+
+
+def test_by_default_a_stall_is_a_hang_only_on_evidence(tmp_path):
+    with ThreadPoolExecutor() as pool:  # each takes over a minute, mostly asleep
+        asleep = pool.submit(states_of, tmp_path / "asleep", "gil", until="hung")
+        busy = pool.submit(states_of, tmp_path / "busy", "busy", env={"SECONDS": 70})
+        deadlock = pool.submit(
+            states_of, tmp_path / "deadlock", "order", *PP, until="hung", guilty=0
+        )
+
+    seen, _ = asleep.result()
+    for state in ("stalled", "hung"):
+        assert [(c["rank"], c["line"].split()[-1]) for c in seen[state]["culprits"]] == [
+            (1, "planted_hold")
+        ]
+    assert (
+        seen["hung"]["seconds_since_progress"] >= 55
+        and "no sign of work" in seen["hung"]["evidence"]
+    )
+
+    seen, job = busy.result()
+    assert seen.keys().isdisjoint({"hung", "stopped"}) and len(job.losses) == 12
+    assert [each["rank"] for each in seen["stalled"]["culprits"]] == [1]
+    assert "is stalled in step 5: rank 1" in job.output and "hung" not in job.output
+
+    assert "No rank can go on" in deadlock.result()[0]["hung"]["evidence"]
+
+
+def test_no_secret_is_stored(tmp_path, capsys):
+    flags = [
+        "--metrics-backend",
+        "postgres://me:hidden1@db/x",
+        "--auth-mode",
+        "hidden2",
+        "--retries",
+        3,
+    ]
+    start(
+        tmp_path, "leak", 1, *flags, env={"PLAIN": "hidden3", "MY_API_KEY": "hidden4"}, check=False
+    )
+    assert main(["report", str(tmp_path / "run"), "--html", str(tmp_path / "run/page.html")]) == 0
+    assert "store.example/x" in capsys.readouterr().out
+    stored = [path.read_text() for path in (tmp_path / "run").rglob("*") if path.is_file()]
+    assert len(stored) > 4 and not re.search(r"hidden\d", "".join(stored))
+    settings = json.loads((tmp_path / "run/rank-00000.jsonl").read_text().splitlines()[0])[
+        "settings"
+    ]
+    assert (settings["retries"], settings["transformer_impl"]) == (3, "local")
 
 
 def test_a_stall_in_every_tenth_step_is_reported_with_its_function(tmp_path, capsys):
@@ -159,6 +230,7 @@ def test_captures_are_of_the_same_steps_on_all_ranks_and_change_no_loss(tmp_path
     def ask(processes):
         wait_until(lambda: look(tmp_path).get("step_ms"))
         audit = capture("audit", "--steps", "1")
+        assert audit["next"] == f"hotpath report {tmp_path / 'run'}"
         (step,) = audit["steps"]
         for rank, answer in enumerate(audit["answers"]):
             assert answer["audit"][0].startswith(f"audit of step {step} on rank {rank}.")

@@ -8,30 +8,27 @@ from tests.functional_tests.test_other_scripts import both, lines, run
 
 pytestmark = pytest.mark.slow
 
-TEXT_BYTES, MASK_BYTES = 2 * 64 * (8 + 8 + 4 + 8), 2 * 64 * 64
 ONE_WAIT = ["--hotpath-enable", "pipeline-waits"]
 
 
-@pytest.mark.parametrize("per_sample", [False, True], ids=["causal", "reset"])
-def test_a_microbatch_is_one_broadcast_with_no_mask_unless_it_is_the_samples_own(
-    tmp_path, per_sample
-):
+@pytest.mark.parametrize("length", [64, 1024])
+def test_a_microbatch_is_one_broadcast_and_a_large_mask_another(tmp_path, length):
     flags = [*TP, "--eval-iters", 1, "--eval-interval", 2, "--eval-micro-batch-size", 2]
-    flags += ["--reset-attention-mask"] * per_sample
+    flags += ["--seq-length", length, "--max-position-embeddings", length, "--train-iters", 2]
     stock, patched = both(tmp_path, "watch_the_batch", *flags, ranks=2)
     assert jobs.numbers(patched) == jobs.numbers(stock)
     assert lines(patched, "batch ") == lines(stock, "batch ")
     assert all("attention_mask" in line for line in lines(stock, "batch "))
-    assert set(lines(stock, "the loader")) == {"the loader built a mask: True"}
-    assert set(lines(patched, "the loader")) == {f"the loader built a mask: {per_sample}"}
-    sent = lines(patched, "broadcast bytes")
-    assert sent.count(f"broadcast bytes [{TEXT_BYTES + per_sample * MASK_BYTES}]") == len(sent) - 2
+    text, mask = 2 * length * (8 + 8 + 4 + 8), 2 * length**2
+    sent = [text + mask] if length == 64 else [text, mask]
+    assert set(lines(patched, "broadcast bytes")) == {f"broadcast bytes {sent}"}
     assert {line.count(",") + 1 for line in lines(stock, "broadcast bytes")} == {5}
 
 
-def test_a_mask_that_stops_being_the_causal_one_is_not_lost_in_silence(tmp_path):
-    job = run(tmp_path, "edit_the_mask_in_step_3", *TP, ranks=2, check=False)
-    assert job.codes[0] == 1 and "needs --hotpath-disable causal-mask" in job.outputs[0]
+def test_a_script_may_do_anything_with_a_batchs_mask(tmp_path):
+    stock, patched = both(tmp_path, "edit_masks", *TP, ranks=2)
+    plain = run(tmp_path / "plain", "nothing", *TP, ranks=2)
+    assert jobs.numbers(patched) == jobs.numbers(stock) != jobs.numbers(plain)
 
 
 def test_a_weight_that_leaves_the_buffer_still_gets_its_updates(tmp_path):

@@ -68,13 +68,31 @@ def test_a_planned_exit_writes_the_last_step_or_fails_as_on_stock(tmp_path):
         assert job.codes == [1] and "OSError: No space left on device" in job.output
 
 
-def test_an_update_that_only_one_rank_skips_is_an_error_that_names_the_way_out(tmp_path):
-    how, options = "skip_an_update_on_rank_1", {"ranks": 2, "check": False}
-    stock, patched = both(tmp_path, how, *TP, **options)
-    assert stock.codes == [0, 0] and patched.codes == [1, 1]
-    assert "needs --hotpath-disable step-tail" in patched.outputs[0]
-    advised = run(tmp_path / "advised", how, *TP, "--hotpath-disable", "step-tail", ranks=2)
-    assert jobs.numbers(advised) == jobs.numbers(stock)
+def test_an_update_that_one_rank_skips_is_skipped_for_the_scheduler_and_the_checkpoint(tmp_path):
+    flags = [*TP, "--log-interval", 1, "--save", "saved", "--save-interval", 3]
+    stock, patched = both(tmp_path, "skip_an_update_on_rank_1", *flags, ranks=2)
+    assert jobs.numbers(patched) == jobs.numbers(stock)
+    for field in ("number of skipped iterations", "learning rate"):
+        assert patched.logged(field) == stock.logged(field)
+    assert list(patched.logged("number of skipped iterations").values()) == ["0", "0", "1", "0"]
+
+
+def test_a_function_that_one_rank_wraps_makes_its_patch_step_aside_on_all(tmp_path):
+    stock, patched = both(tmp_path, "wrap_on_rank_1_after_start_up", *TP, ranks=2)
+    assert jobs.numbers(patched) == jobs.numbers(stock)
+    assert re.search(r"deferred-checks +skipped .*should_run_forward_backward", patched.outputs[0])
+    assert re.search(r"one-broadcast +skipped .*get_batch_on_this_tp_rank", patched.outputs[0])
+
+
+def test_a_time_limit_that_a_callback_overruns_stops_the_job_at_stocks_step(tmp_path):
+    flags = ["--exit-duration-in-mins", 30, "--train-iters", 6]
+    stock, patched = both(tmp_path, "pause_after_step_3", *flags, ranks=2)
+    assert [len(steps) for steps in (*stock.steps, *patched.steps)] == [3] * 4
+
+
+def test_a_first_step_goes_on_if_its_gradients_are_finite(tmp_path):
+    stock, patched = both(tmp_path, "poison_a_first_check")
+    assert jobs.numbers(patched) == jobs.numbers(stock) and len(patched.steps[0]) == 4
 
 
 @pytest.mark.parametrize(
@@ -121,7 +139,7 @@ def test_the_audit_lists_the_loaders_workers_and_explains_the_signal_flags(tmp_p
     )
     assert jobs.numbers(patched) == jobs.numbers(stock)
     for job in (stock, patched):
-        assert "file calls: none" not in job.output and "Not heard" not in job.output
+        assert "file calls: none" not in job.output and "Not audited" not in job.output
         (opens,) = [site for site in audit(job, "in loader workers") if site.startswith("  open")]
         assert int(re.search(r"x(\d+)", opens)[1]) >= 3 * 4 * 4  # 4 documents in each sample
         assert f"path: {tmp_path}/text.bin" in opens and "--no-mmap-bin-files" in opens

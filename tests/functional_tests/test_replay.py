@@ -11,7 +11,7 @@ from megatron.hotpath.storage.workload import recorded_compute_ms
 from tests import jobs
 from tests.comparing import PP, STOCK
 from tests.hanging import look, wait_until
-from tests.unit_tests.analysis.traces.builders import run_json
+from tests.traces import run_json
 
 pytestmark = pytest.mark.slow
 

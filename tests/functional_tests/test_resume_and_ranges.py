@@ -1,6 +1,7 @@
 """Checkpoints across patched and stock runs, and what those runs give NVTX and TensorBoard."""
 
 import collections
+import json
 import re
 import shutil
 import subprocess
@@ -91,10 +92,19 @@ def test_tensorboard_gets_every_value_under_its_step(runs):
 def test_the_run_says_what_it_imported_and_what_ran(runs):
     first, second = runs["patched"].outputs
     assert first.count("local layers are used") == 1 and "[hotpath]" not in second
-    assert "Megatron Core 0." in first and re.search("call-info +applied", first)
+    assert "Megatron Core 0." in first and re.search(r"patches: \d\d applied", first)
+    ours = re.findall(r"(?m)^\[hotpath\].*", first.partition("[hotpath] To see where")[0])
+    assert len(ours) <= 8 and "Error" not in "".join(ours) and "the record goes to" in ours[-1]
     assert "deferred-checks" in first.partition("patches called:")[2].splitlines()[0]
     assert "[hotpath] warning" not in first and "not working" not in first
     assert "CPU RNG state changed" not in first + second
+
+
+def test_the_record_has_cores_version_without_the_commit_of_this_repository(runs):
+    """The tests' Core is a wheel inside our clone, so its own `__version__` has our commit."""
+    start = (runs["patched"].folder / "tb/hotpath").glob("rank-*.jsonl")
+    versions = json.loads(next(start).read_text().splitlines()[0])["versions"]
+    assert versions["megatron-core"] == jobs.INSTALLED
 
 
 def nested(job, rank):

@@ -58,4 +58,4 @@ def test_patches_stand_alone(tmp_path):
     for names in ("deferred-checks,late-logging", "step-tail", "phases"):
         rest = jobs.probe(tmp_path / names, *flags, "--hotpath-disable", names, ranks=1)
         assert jobs.numbers(rest) == with_all
-        assert f"{names.split(',')[0]:<17} disabled" in rest.output
+        assert f" {3 + len(names.split(','))} disabled" in rest.output  # with the three opt-ins

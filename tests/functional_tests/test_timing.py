@@ -176,3 +176,9 @@ def test_on_core_0_18_the_audit_shows_the_stat_under_the_grad_hook_until_it_is_p
     assert patched.losses == stock.losses != {}
     assert steps_in(tmp_path / "b/torch_profile/rank-0.json.gz") == [2, 3]
     assert "in-backward" in tables(patched)["1-6"]
+
+
+def test_an_audit_on_a_cpu_leaves_rope_its_device(tmp_path):
+    flags = ["--position-embedding-type", "rope", "--hotpath-audit-steps", 3, "--train-iters", 4]
+    job = jobs.run(tmp_path, *jobs.SMALL, *flags, ranks=1, forked=True)
+    assert len(job.losses) == 4 and "audit of step 3" in job.output

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from megatron.hotpath.job.cpu import _GPU_LIBRARIES
+from megatron.hotpath.job.patches.cpu import _GPU_LIBRARIES
 from tests import comparing, forking, jobs, simgpu
 from tests.simgpu import cache
 

@@ -1,12 +1,15 @@
 """The patches that spare the host work and need a GPU, against the code that they stand in for."""
 
 import itertools
+import json
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 from megatron.hotpath.job.patches.eager import qkv_layout, rng_fork
+from tests import jobs, venvs
 from tests.gpu_tests import gpu
 
 
@@ -95,3 +98,27 @@ def test_compiled_fusions_give_stocks_bits_without_entering_dynamo(tmp_path):
     results = [[line for line in out.splitlines() if "result" in line] for out in (stock, patched)]
     assert results[0] == results[1] and len(results[0]) >= 3
     assert "entered Dynamo 9 times" in stock and "entered Dynamo 3 times" in patched
+
+
+MASKS = """
+import json, torch
+from megatron import hotpath
+
+hotpath.install()
+from megatron.core.fusions.fused_softmax import get_default_causal_mask
+
+graphs, masks = [torch.cuda.CUDAGraph() for _ in range(2)], [get_default_causal_mask(8)]
+for graph in graphs:
+    with torch.cuda.graph(graph):
+        masks += [get_default_causal_mask(8) for _ in range(2)]
+masks.append(get_default_causal_mask(8))
+print(json.dumps([[id(other) for other in masks].index(id(mask)) for mask in masks]))
+"""
+
+
+def test_a_causal_mask_is_shared_within_a_graph_and_never_beyond_it():
+    done = venvs.run(sys.executable, "-c", MASKS, env=jobs.environment("cuda"))
+    can_tell = hasattr(torch.cuda.CUDAGraph, "get_currently_capturing_graph")
+    assert json.loads(done.stdout.splitlines()[-1]) == (
+        [0, 1, 1, 3, 3, 5] if can_tell else [*range(6)]
+    )

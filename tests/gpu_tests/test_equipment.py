@@ -112,3 +112,9 @@ def test_a_process_group_that_has_been_used_can_be_destroyed(values):
     dist.all_reduce(one := torch.ones(1, device="cuda"))
     dist.destroy_process_group()
     assert one.item() == 1
+
+
+def test_comparisons_answer_from_the_values(values):
+    ones = torch.ones(3, device="cuda")
+    for same in (torch.equal, torch.allclose):
+        assert same(ones, ones * 1) and not same(ones, ones * 2)

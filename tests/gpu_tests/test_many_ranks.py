@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests import jobs, simgpu
+from tests import comparing, jobs, simgpu, venvs
 from tests.comparing import SAMPLES
 from tests.gpu_tests import gpu
 
@@ -31,3 +31,20 @@ def test_experts(tmp_path):
     flags = ["--num-experts", 8, "--expert-model-parallel-size", 4, "--disable-bias-linear"]
     step = waits(tmp_path, *flags, "--moe-token-dispatcher-type", "alltoall", "--moe-grouped-gemm")
     assert step["runtime_waits"] == 2 * 2 + 1  # token counts, in 2 layers and 2 microbatches
+
+
+CONTEXTS = """
+import atexit, torch
+from megatron.hotpath.gpt import main
+
+gpus = range(torch.cuda.device_count())
+atexit.register(lambda: print("contexts", [n for n in gpus if torch._C._cuda_hasPrimaryContext(n)]))
+main()
+"""
+
+
+def test_a_rank_opens_no_context_on_anothers_gpu_when_it_exits_early(tmp_path):
+    venvs.write_files(tmp_path, {"contexts.py": CONTEXTS})
+    flags = [*comparing.BASE, "--exit-interval", 3]
+    job = gpu.run(tmp_path, *flags, ranks=2, script=["contexts.py"], forked=False)
+    assert "contexts [1]" in job.outputs[1]

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from megatron.hotpath.job.step import host_order
+from megatron.hotpath.job.patches.waits import host_order
 from tests import jobs, simgpu
 from tests.gpu_tests import gpu
 

@@ -1,5 +1,7 @@
 """Patched against stock: every loss and gradient norm, bit for bit, and the waits in a step."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -117,3 +119,27 @@ def test_experts(tmp_path, layers):
     _, patched = compare(tmp_path, *flags, "--train-iters", 5, layers=layers, ranks=2)
     # The dispatcher waits for the token counts, in each of 2 layers and 2 microbatches.
     assert {step["runtime_waits"] for steps in patched for step in steps} == {2 * 2 + 1}
+
+
+def test_a_script_finds_the_batchs_mask_on_the_host_and_its_own(tmp_path):
+    options = {
+        "script": jobs.ROOT / "tests/functional_tests/meddling.py",
+        "env": {"MEDDLE": "edit_masks"},
+    }
+    compare(tmp_path, *BF16, **options)
+
+
+@pytest.mark.parametrize(
+    ("layers", "more"),
+    [("engine", []), ("local", ["--no-create-attention-mask-in-dataloader"])],
+    ids=["a-batchs-mask", "the-layers-mask"],
+)
+def test_a_long_sequence_takes_no_more_memory_than_on_stock(tmp_path, layers, more):
+    flags = [*BF16, "--seq-length", 8192, "--max-position-embeddings", 8192, "--train-iters", 3]
+    ran = gpu.stock_and_patched(
+        tmp_path, *flags, *more, "--global-batch-size", 4, layers=layers, values=False
+    )
+    stock, patched = (
+        json.loads((job.folder / "probe-0.json").read_text())["peak_bytes"] for job in ran
+    )
+    assert 8192**2 < patched < stock + 2**20

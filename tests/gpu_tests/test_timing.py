@@ -10,8 +10,8 @@ import torch
 
 from megatron.hotpath.commands import main
 from megatron.hotpath.formats.phases import Phase
-from megatron.hotpath.job.recording.clock import device_clock
-from megatron.hotpath.job.recording.region import region, timers
+from megatron.hotpath.job.monitors.timers.region import region, timers
+from megatron.hotpath.job.step.clock import device_clock
 from tests import jobs
 from tests.gpu_tests import gpu
 from tests.hanging import look, wait_until

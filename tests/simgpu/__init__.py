@@ -13,22 +13,25 @@ def active():
 
 
 def in_front(variable, *paths):
-    """That search path, with these first."""
+    """Return the search path in the environment variable, with `paths` put first."""
     return os.pathsep.join(filter(None, [*map(str, paths), os.environ.get(variable)]))
 
 
 def variables(mail):
-    """What puts a process and its children on the simulated GPU. `mail` is an empty folder."""
+    """Return the variables that put a process and its children on the simulated GPU.
+
+    `mail` is an empty folder, through which the ranks exchange the data of their collectives.
+    """
     library = build.library()
     return {
         "SIMGPU_MAIL": str(mail),
-        # Last, so that a library which wraps CUDA's functions still gets their calls.
+        # Ours goes last, so that a library which wraps CUDA's functions still gets their calls.
         "LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {library}".strip(),
         "PYTHONPATH": in_front("PYTHONPATH", _SITE),
         "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",  # or torch would ask NVML, which is absent
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # its pool of workers would import torch again
         "TRITON_LIBCUDA_PATH": str(library.parent),
-        # What is tuned for kernels that do nothing must never reach a real job's caches.
+        # Results tuned on kernels that do nothing must never reach a real job's caches.
         "TRITON_CACHE_DIR": str(cache.FOLDER / "triton"),
         "TORCHINDUCTOR_CACHE_DIR": str(cache.FOLDER / "inductor"),
     }

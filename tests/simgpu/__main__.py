@@ -1,4 +1,4 @@
-"""Runs a command on the simulated GPU: python -m tests.simgpu [options] COMMAND..."""
+"""Run a command on the simulated GPU: python -m tests.simgpu [options] COMMAND..."""
 
 import argparse
 import os
@@ -15,7 +15,7 @@ def _parse():
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--values", action="store_true", help="compute every result, on the CPU")
     mode.add_argument("--rank-0-of", type=int, metavar="N", help="pretend that N ranks run")
-    parser.add_argument("--kernel-us", type=float, metavar="US", help="each kernel's length (0)")
+    parser.add_argument("--kernel-us", type=float, metavar="US", help="each kernel's time (0)")
     parser.add_argument("--memory-gib", type=float, metavar="GIB", help="the GPU's memory (179)")
     parser.add_argument("--engine", action="store_true", help="with Transformer Engine")
     parser.add_argument("--unless-real", action="store_true", help="use a real GPU if there is one")

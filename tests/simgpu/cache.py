@@ -1,4 +1,4 @@
-"""Things that are built once, into `.cache/simgpu/`."""
+"""Build things once, into `.cache/simgpu/`."""
 
 import fcntl
 import hashlib
@@ -10,12 +10,12 @@ FOLDER = Path(__file__).resolve().parents[2] / ".cache" / "simgpu"
 
 
 def package(name):
-    """Its folder. Importing torch would take seconds."""
+    """Return a package's folder without importing it, which takes seconds for torch."""
     return Path(importlib.util.find_spec(name).origin).parent
 
 
 def built(name, sources, make):
-    """The folder that `make(folder)` has filled, for these source files and this torch."""
+    """Return a folder that `make(folder)` has filled, once for these sources and this torch."""
     inputs = [*sources, package("torch") / "version.py"]
     digest = hashlib.sha256(b"".join(Path(path).read_bytes() for path in inputs))
     folder = FOLDER / f"{name}-{digest.hexdigest()[:12]}"

@@ -16,6 +16,12 @@ def test_our_flags_leave_the_command_line_and_win_over_variables():
     assert {"--bf16", "--hotpath-audit-steps"} <= chosen.given
 
 
+def test_other_words_stay_as_they_are_even_around_a_double_dash():
+    others = ["--timers", "-h", "--name=a b", "-1", "--", "--lr"]
+    chosen, rest = parse([*others, "--hotpath-dir", "-run", ""], {})
+    assert (chosen.dir, rest) == (Path("-run"), [*others, ""])
+
+
 def test_where_the_record_goes():
     default, explicit = parse([], {})[0], parse(["--hotpath-dir", "my run"], {})[0]
     assert default.record_dir(None) is None

@@ -19,7 +19,7 @@ import torch
 
 from megatron import hotpath
 from megatron.hotpath.base import cores
-from megatron.hotpath.job.step import callers
+from megatron.hotpath.job.step import frames
 
 ROUNDS = 15
 CHECKS = 106  # values checked in a step of the 8B example: 8 losses and 98 buckets
@@ -40,13 +40,13 @@ def nvtx_pair() -> float:
 
 
 def validate_result() -> float:
-    """Per call, with its share of the gate, where the deferred part of the work is done."""
+    """Time one check, with its share of the gate, where the deferred work is done."""
     from megatron.core import rerun_state_machine as rerun
 
     machine = rerun.RerunStateMachine(mode=rerun.RerunMode.VALIDATE_RESULTS)
     values = list(torch.rand(CHECKS).unbind())
 
-    callers.steps.add(f"{__name__}:step")  # like Megatron's, it has the gate before any update
+    frames.gated_steps.add(f"{__name__}:step")  # like Megatron's, it has the gate before any update
 
     def step(values: list[Any]) -> float:
         machine.should_run_forward_backward(None)

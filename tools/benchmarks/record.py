@@ -17,14 +17,14 @@ from pathlib import Path
 
 from megatron.hotpath.formats.phases import Phase
 from megatron.hotpath.formats.record import Start, file_name
-from megatron.hotpath.job.patches import step_record
-from megatron.hotpath.job.recording.clock import DeviceClock, device_clock
-from megatron.hotpath.job.recording.steps.recorder import Recorder
+from megatron.hotpath.job.monitors.record import waits
+from megatron.hotpath.job.monitors.record.recorder import Recorder
 from megatron.hotpath.job.step import phases
+from megatron.hotpath.job.step.clock import DeviceClock, device_clock
 
 MICROBATCHES, WAITS, STEPS, ROUNDS, TARGET_BYTES = 8, 4, 200, 7, 2000
 
-collective = step_record._as_wait(lambda work: None, rare=True)
+collective = waits._as_wait(lambda work: None, rare=True)
 
 
 def nothing() -> None:
@@ -47,7 +47,7 @@ def iteration() -> None:
 
 
 def measure() -> tuple[float, float]:
-    """CPU microseconds a step: the training thread's median, and the other threads' mean."""
+    """Return the CPU microseconds a step: the training thread's median, and other threads' mean."""
     own = []
     others = time.process_time_ns() - time.thread_time_ns()
     for phases.step in range(1, STEPS + 1):
@@ -60,14 +60,14 @@ def measure() -> tuple[float, float]:
 
 
 def measure_recording(clock: DeviceClock | None) -> tuple[float, float, float]:
-    """The same, and the bytes in a line."""
+    """Return what `measure` does with the recorder on, and the bytes in a line of the record."""
     with tempfile.TemporaryDirectory() as directory:
         start = Start(time=time.time(), first_step=1, rank=0, world_size=1)
-        step_record._recorder = recorder = Recorder(Path(directory), start, clock)
+        waits.recorder = recorder = Recorder(Path(directory), start, clock)
         phases.add(recorder)
         result = measure()
         phases.remove(recorder)
-        step_record._recorder = None
+        waits.recorder = None
         recorder.close()
         _, *lines = Path(directory, file_name(0)).read_bytes().splitlines(keepends=True)
     if len(lines) != STEPS:
@@ -76,7 +76,7 @@ def measure_recording(clock: DeviceClock | None) -> tuple[float, float, float]:
 
 
 def with_long_times(line: bytes) -> bytes:
-    """An empty step's figures are short. These are those of a step of many seconds."""
+    """Return an empty step's line with figures as long as those of a step of many seconds."""
     return re.sub(rb"(?<=[\[,])\d{1,7}(?=[,\]])", b"9999999", line)
 
 

@@ -1,9 +1,9 @@
-"""Time and memory of `hotpath report` on a generated record, at two sizes.
+"""Measures the time and memory of `hotpath report` on a generated record, at two sizes.
 
     python tools/benchmarks/report.py
 
-The record is simulated: a pipelined GPU job with one straggler, which the report must find.
-The larger size needs 8 GB of disk, and as much memory.
+The record is simulated: a pipelined GPU job with one straggler, which the report must find. The
+larger size needs 8 GB of disk, and as much memory.
 """
 
 import argparse
@@ -19,8 +19,8 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from megatron.hotpath.analysis.grids import Grid
 from megatron.hotpath.analysis.model import pipeline
-from megatron.hotpath.analysis.steps import Grid
 from megatron.hotpath.formats.phases import PHASES
 from megatron.hotpath.formats.record import COUNTS, Counts, Passes, Start, Step, file_name
 from megatron.hotpath.formats.schedule import Schedule
@@ -33,12 +33,15 @@ COUNTS_OF_A_STEP = Counts(8, 3, 4096, 12, 0, 0, 250, 0, 10_000, 120, 700_000, to
 
 
 def write_record(directory: Path, ranks: int, steps: int) -> int:
-    """Returns its size in bytes."""
+    """Write the simulated record, and return its size in bytes."""
     lanes, encoder = ranks // SCHEDULE.stages, msgspec.json.Encoder()
     first = Start(time=0, first_step=1, rank=0, world_size=ranks, counts=COUNTS)
 
     def lane_of(lane: int) -> tuple[Grid, Grid]:
-        """Its passes, by direction, microbatch, stage and step; and when each stage is done."""
+        """Return one pipeline's passes, and when each of its stages finishes each step.
+
+        The passes are by direction, microbatch, stage and step.
+        """
         shape = 2, SCHEDULE.microbatches, SCHEDULE.stages, steps
         us = np.random.default_rng(lane).normal(1, 0.003, shape) * np.reshape(PASS_US, (2, 1, 1, 1))
         us[:, :, 0] *= SLOWER if lane == STRAGGLER else 1
@@ -73,7 +76,7 @@ def write_record(directory: Path, ranks: int, steps: int) -> int:
 
 
 def run_report(directory: Path) -> tuple[float, float]:
-    """Seconds and peak megabytes of the whole command, the page included."""
+    """Return the seconds and peak megabytes of the whole command, with the page."""
     command = [sys.executable, "-m", "megatron.hotpath", "report", str(directory), "--json"]
     began = time.perf_counter()
     with subprocess.Popen(

@@ -36,7 +36,7 @@ type Times = dict[tuple[str, Condition], list[float]]  # a round's seconds a ste
 
 
 def schedule(rows: list[Row], cycles: int) -> list[Turn]:
-    """Turns that are compared come next to each other, in an order that favours neither."""
+    """Order the turns so that compared ones are adjacent, in an order that favours neither."""
     variants: dict[Condition, set[str]] = {}
     for row in rows:
         variants.setdefault(row.condition, set()).update({row.above, row.below} - {BUSY})
@@ -92,21 +92,30 @@ def one_round(
     return times, seen
 
 
+def _peaks(pair: tuple[str, str], rounds: list[Any], kind: str) -> str:
+    """Return each job's highest over all rounds: an extra tensor may be alive only now and then."""
+    names = [name for name in pair if name != BUSY]
+    return " / ".join(f"{max(seen[n][kind] for _, seen in rounds) / 2**20:.0f}" for n in names)
+
+
 def show(title: str, rows: list[Row], rounds: list[Any], simulated: bool) -> None:
     label = ", simulated" if simulated else ""
     print(f"\n{title}{label}\n")
-    print(f"| | A / B | ms{label} | Ratio, with its 95% interval{label} |\n|---|---|---|---|")
+    peaks = f"Peak MiB allocated{label} | Peak MiB reserved{label}"
+    print(f"| | A / B | ms{label} | Ratio, with its 95% interval{label} | {peaks} |")
+    print("|---" * 6 + "|")
     for row in rows:
         pair = row.above, row.below
         sides = [[times[name, row.condition] for times, _ in rounds] for name in pair]
         ms = " / ".join(f"{1000 * statistics.median(itertools.chain(*s)):.0f}" for s in sides)
-        kernels = f", {row.condition.kernel_us} us kernels" * bool(row.condition.kernel_us)
-        print(f"| {row.name}{kernels} | {' / '.join(pair)} | {ms} | {turns.ratio(*sides)} |")
+        kernels = f", {row.condition.kernel_us} us kernels" if row.condition.kernel_us else ""
+        cells = [f"{row.name}{kernels}", " / ".join(pair), ms, str(turns.ratio(*sides))]
+        cells += [_peaks(pair, rounds, kind) for kind in ("peak_bytes", "peak_reserved_bytes")]
+        print(f"| {' | '.join(cells)} |")
 
     print()
     for name, job in rounds[0][1].items():
-        peak = job["peak_bytes"] / 2**20
-        print(f"{name}{label}: {job['waits']} host waits a step, {peak:.0f} MiB at the peak")
+        print(f"{name}{label}: {job['waits']} host waits a step")
     steps = (zip(*(job["losses"] for job in seen.values()), strict=False) for _, seen in rounds)
     same = all(len(set(losses)) == 1 for losses in itertools.chain(*steps))
     verdict = "not computed" if simulated else "identical" if same else "NOT identical"

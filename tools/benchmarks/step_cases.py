@@ -74,7 +74,7 @@ CASES = {
             Row("NVTX off", _HOST_BOUND, below="recommended"),
             Row("NVTX off, by the clock", Condition(), needs="peers"),
             Row("NVTX on", Condition(nvtx=True, shared=4)),
-            Row("NVTX on, simulated 200 us filesystem", Condition(True, 200, shared=4)),
+            Row("NVTX on, simulated 200 us filesystem", Condition(True, 200, shared=10)),
         ]
     ),
     "watching": Case(

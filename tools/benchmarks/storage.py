@@ -1,4 +1,4 @@
-"""What read-ahead costs Megatron's loader, and whether `hotpath storage` measures well.
+"""Measure what read-ahead costs Megatron's loader, and how well `hotpath storage` measures.
 
     python tools/benchmarks/storage.py [--dir DIR] [--size 4GB]
 
@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 from unittest import mock
 
 from megatron.hotpath.base.errors import EXIT_CHECK_FAILED
@@ -22,32 +23,46 @@ from megatron.hotpath.base.workers import call_in_child
 from megatron.hotpath.reports import Document, Table, show
 from megatron.hotpath.reports.document import Cell
 from megatron.hotpath.storage import page_cache
+from megatron.hotpath.storage.arguments import parse_size
 from megatron.hotpath.storage.benchmark import run_epochs
 from megatron.hotpath.storage.cluster import Cluster
 from megatron.hotpath.storage.dataset import Blend, read_blend
 from megatron.hotpath.storage.generate import generate
-from megatron.hotpath.storage.sizes import parse_size
 from megatron.hotpath.storage.timing import emulate
 from megatron.hotpath.storage.workload import Workload, steps_per_pass
 
-# Next to no compute, so that the loader sets the pace.
-FLAT_OUT = Workload(seq_length=8192, micro_batch_size=4, compute_ms=0.001, ranks=1, steps=60)
-READERS = {
-    "stock": (True, 0),
-    "MADV_RANDOM alone": (True, 1),
-    "random-reads": (True, 2),
-    "--no-mmap-bin-files": (False, 0),
-}  # name -> whether it maps, and how many of the patch's swaps it has
+# Almost no compute, so that the loader sets the pace.
+LOADER_BOUND = Workload(seq_length=8192, micro_batch_size=4, compute_ms=0.001, ranks=1, steps=60)
 ROUNDS = 3
 
 
+class Reader(NamedTuple):
+    mmap: bool
+    swaps: int  # how many of the swaps of random-reads are applied
+
+
+READERS = {
+    "stock": Reader(mmap=True, swaps=0),
+    "MADV_RANDOM alone": Reader(mmap=True, swaps=1),
+    "random-reads": Reader(mmap=True, swaps=2),
+    "--no-mmap-bin-files": Reader(mmap=False, swaps=0),
+}
+
+
+class Cost(NamedTuple):
+    seconds: float
+    peak_megabytes: float  # of the whole process
+
+
 def compare_readers(title: str, blend: Blend, steps: int, *, evict: bool = True) -> Table:
-    from megatron.hotpath.job.patches import random_reads  # brings in torch
+    from megatron.hotpath.job.patches.batch import random_reads  # brings in torch
 
     results: dict[str, list] = {name: [] for name in READERS}
-    for _ in range(ROUNDS):  # interleaved, so that a busy spell falls on all
+    for _ in range(
+        ROUNDS
+    ):  # interleaved, so that other load on the machine slows all readers alike
         for name, (mmap, swaps) in READERS.items():
-            work = dataclasses.replace(FLAT_OUT, steps=steps, mmap=mmap, random_reads=swaps > 0)
+            work = dataclasses.replace(LOADER_BOUND, steps=steps, mmap=mmap, random_reads=swaps > 0)
             patch = dataclasses.replace(random_reads.PATCH, swaps=random_reads.PATCH.swaps[:swaps])
             with mock.patch.object(random_reads, "PATCH", patch):
                 results[name] += run_epochs(Cluster(), blend, work, 1, evict=evict)
@@ -72,20 +87,23 @@ def loader_tables(directory: Path, size: int) -> Iterator[Table]:
 
     yield compare_readers("Cold, a small part of a large dataset", dataset("large", size), 60)
     small = dataset("small", 16 << 20)
-    steps = steps_per_pass(small, FLAT_OUT.seq_length, FLAT_OUT.micro_batch_size)
+    steps = steps_per_pass(small, LOADER_BOUND.seq_length, LOADER_BOUND.micro_batch_size)
     yield compare_readers("Cold, a whole pass over a dataset that fits in memory", small, steps)
     Path(small.files[0]).read_bytes()
     yield compare_readers("The same, already cached", small, steps, evict=False)
 
 
-def residency_cost(path: Path, stacked: bool) -> tuple[float, float]:
-    """Seconds, and the peak memory of the whole process in MB."""
+def residency_cost(path: Path, stacked: bool) -> Cost:
+    """Measure what it costs to ask how much of a file is cached."""
     started = time.perf_counter()
     page_cache.resident_bytes(str(path), stacked=stacked)
-    return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+    seconds = time.perf_counter() - started
+    return Cost(seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3)
 
 
 def au_error(delay_ms: float, compute_ms: float) -> float:
+    """Return the error in the measured AU, in points, for a loader with a known delay."""
+
     def batches() -> Iterator[None]:
         for _ in range(30):
             time.sleep(delay_ms / 1000)
@@ -96,6 +114,7 @@ def au_error(delay_ms: float, compute_ms: float) -> float:
 
 
 def targets(directory: Path) -> list[tuple[str, float, float]]:
+    """Return a row for each target: its name, the measured value and the limit."""
     sparse = directory / "sparse"
     with open(sparse, "wb") as file:
         file.truncate(10**12)
@@ -115,7 +134,7 @@ def main() -> int:
     parser.add_argument("--json", action="store_true", help="print JSON alone")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="benchmark-storage-", dir=args.dir) as name:
-        rows = targets(Path(name))  # first: importing Megatron would count as their memory
+        rows = targets(Path(name))  # first, or Megatron's import would count in their memory
         tables = [Table("Targets", ["What", "Measured", "At most"], rows)]
         tables += loader_tables(Path(name), args.size)
     document = Document(

@@ -22,7 +22,7 @@ QUEUED_CYCLES = 2_000_000  # about a millisecond
 
 
 def microseconds(action: Callable[[], None], number: int) -> float:
-    """The best of many short rounds, which leaves out the machine's other work."""
+    """Return the best of many short rounds, which leaves out the machine's other work."""
     return min(timeit.repeat(action, number=number, repeat=30)) / number * 1e6
 
 

@@ -1,4 +1,4 @@
-"""Speed and memory of `hotpath trace`, each measured on a whole process.
+"""Measures the speed and memory of `hotpath trace`, as a whole process.
 
 python tools/benchmarks/traces.py versus TRACE --hta-python /path/to/venv/bin/python
 python tools/benchmarks/traces.py scale --gigabytes 2
@@ -33,13 +33,13 @@ LAYER_US = 1000
 
 
 @dataclass(frozen=True)
-class Run:
+class Measurement:
     seconds: float
     peak_mb: float
     stdout: str
 
 
-def run(*command: str | Path) -> Run:
+def run(*command: str | Path) -> Measurement:
     start = time.perf_counter()
     with tempfile.TemporaryFile() as errors:
         process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True)
@@ -50,10 +50,10 @@ def run(*command: str | Path) -> Run:
         if process.returncode:
             errors.seek(0)
             sys.exit(f"{command[0]} failed:\n{errors.read().decode(errors='replace')}")
-    return Run(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6, stdout)
+    return Measurement(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6, stdout)
 
 
-def hotpath(trace: Path) -> Run:
+def hotpath(trace: Path) -> Measurement:
     return run(sys.executable, "-m", "megatron.hotpath", "trace", trace, "--json")
 
 
@@ -97,7 +97,7 @@ def scale(args: argparse.Namespace) -> bool:
 
 
 def generate(path: Path, size: float) -> tuple[int, int]:
-    """Write steps of a GPU job with stacks until the file has `size` bytes."""
+    """Write a GPU job's trace with stacks, of about `size` bytes. Return its steps and events."""
     layer = layer_events()
     template = "".join(
         f'{{"ph": "X", "cat": "{category}", "name": "{name}", "pid": 1, "tid": {tid},\n'
@@ -122,9 +122,12 @@ def generate(path: Path, size: float) -> tuple[int, int]:
 
 
 def generate_export(path: Path, size: float) -> tuple[int, int]:
-    """The same for Nsight Systems, with two ranks. Its rows are smaller than nsys makes them."""
+    """Write an Nsight export of two ranks, of about `size` bytes. Return its steps and events.
+
+    Its rows are smaller than those that nsys writes.
+    """
     names = ["cudaLaunchKernel_v7000", "sm90_xmma_gemm_bf16", "ncclDevKernel_AllReduce", "stat64"]
-    # Each has a row for every `i`, which is one of a layer's six operators on one of the ranks.
+    # Each table has a row for every `i`, which is one of a layer's six operators on one rank.
     at, link, owner = (
         f"(1 + i / 2) * {LAYER_US * 1000 // 6}",
         "i / 2",
@@ -163,7 +166,10 @@ def generate_export(path: Path, size: float) -> tuple[int, int]:
 
 
 def layer_events() -> list[tuple[str, str, int, int, int, str]]:
-    """Category, name, thread, offset, duration and arguments. `@` stands for the layer."""
+    """Return the category, name, thread, offset, duration and arguments of one layer's events.
+
+    `@` in the text stands for the layer's number.
+    """
     events = []
 
     def frames(names: list[str], offset: int, duration: int) -> None:

@@ -40,7 +40,7 @@ class Ratio(NamedTuple):
 
 
 def ratio(above: Sequence[Sequence[float]], below: Sequence[Sequence[float]]) -> Ratio:
-    """With its 95% interval. Each side holds two or more rounds of turns' times, paired."""
+    """Return the ratio and its 95% interval. Each side has two or more rounds of paired times."""
     rounds = [
         statistics.median(math.log(a / b) for a, b in zip(*sides, strict=True))
         for sides in zip(above, below, strict=True)
@@ -51,7 +51,7 @@ def ratio(above: Sequence[Sequence[float]], below: Sequence[Sequence[float]]) ->
 
 
 def cpu_seconds_side_by_side(shared_turn: Sequence[Steps]) -> list[float]:
-    """Each job's CPU time for a step, while all of them were running."""
+    """Return each job's CPU time for a step, while all of them were running."""
     begin = max(steps[0]["start"] for steps in shared_turn)
     end = min(steps[-1]["start"] + steps[-1]["seconds"] for steps in shared_turn)
 
@@ -125,7 +125,7 @@ class Job:
             rank.send(b".")
 
     def finish(self) -> dict[str, Any]:
-        """Rank 0's timed steps in each turn, and what it counted."""
+        """Let the job end, and return rank 0's timed steps in each turn, and its counts."""
         self.go_on()
         if any(rank.wait() for rank in self._ranks):
             self._fail()
@@ -137,5 +137,6 @@ class Job:
             ],
             "waits": sum(steps[-2]["waits"].values()),
             "peak_bytes": seen["peak_bytes"],
+            "peak_reserved_bytes": seen["peak_reserved_bytes"],
             "losses": [step["loss"] for step in steps],
         }

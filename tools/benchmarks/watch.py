@@ -13,11 +13,12 @@ import time
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from megatron.hotpath.formats.phases import Phase
-from megatron.hotpath.job.recording.watch import threads
-from megatron.hotpath.job.recording.watch.captures import Captures
-from megatron.hotpath.job.recording.watch.watchdog import Watchdog
-from megatron.hotpath.job.step import phases
+from megatron.hotpath.job.monitors.capture.captures import Captures
+from megatron.hotpath.job.monitors.watchdog.watchdog import Watchdog
+from megatron.hotpath.job.step import phases, threads
 
 sys.path.append(str(Path(__file__).resolve().parents[2]))
 from tests import pulses
@@ -54,28 +55,32 @@ def empty_step_seconds() -> float:
 
 
 def threads_cpu_seconds() -> float:
-    ours = (t.ident for t in threading.enumerate() if t.name.startswith(threads.OURS) and t.ident)
+    ours = (t.ident for t in threading.enumerate() if threads.is_ours(t.name) and t.ident)
     return sum(time.clock_gettime(time.pthread_getcpuclockid(ident)) for ident in ours if ident)
 
 
 def idle(folder: Path, seconds: float) -> None:
     unwatched = empty_step_seconds()
     watchdog = Watchdog(folder, pulses.one(0, 1), lambda: None)
-    phases.add(Captures(watchdog, lambda request: ""))
+    phases.add(Captures(watchdog))
     watchdog.start()
     marking = empty_step_seconds() - unwatched
-    for number in range(1, 16):  # by degrees, or it would take the first for a stall
+    # Lengthen the steps by degrees, or the first long one would count as a stall.
+    for number in range(1, 16):
         phases.run(Phase.ITERATION, step, STEP_SECONDS * min(number / 4, 1))
 
+    (sentinel,) = (p for p in psutil.process_iter(["cmdline"]) if f"[{os.getpid()}," in str(p.info))
     opened: list[Any] = []
     sys.addaudithook(lambda event, args: opened.append(args) if event == "open" else None)
     start, used = time.perf_counter(), threads_cpu_seconds()
     for _ in range(round(seconds / STEP_SECONDS)):
         phases.run(Phase.ITERATION, step, STEP_SECONDS)
     wall, used, calls = time.perf_counter() - start, threads_cpu_seconds() - used, len(opened)
+    own = sentinel.memory_full_info().uss / 2**20
     watchdog.close()
     print(f"On the training thread: {1e6 * marking:.0f} us, {marking / STEP_SECONDS:.4%} of a step")
     print(f"Its own threads, with and without the GIL: {used / wall:.3%} of the time")
+    print(f"The sentinel: {own:.0f} MiB of its own")
     print(f"Files opened: {calls} in {wall:.0f} s")
 
 
@@ -84,9 +89,10 @@ def status(folder: Path, ranks: int) -> None:
         "asleep": {"waits": False},
         "silent": {"idle": 0, "time": time.time() - 60},
     }
-    for name, guilty in faults.items():
+    for name, culprit in faults.items():
         job = [
-            pulses.one(rank, ranks, **guilty if rank == ranks // 3 else {}) for rank in range(ranks)
+            pulses.one(rank, ranks, **culprit if rank == ranks // 3 else {})
+            for rank in range(ranks)
         ]
         for each in job:  # as if all had just been written
             each.time += 4 * (each.rank != ranks // 3)

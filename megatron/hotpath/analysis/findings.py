@@ -1,4 +1,4 @@
-"""A finding: one cause of lost time, shared by `hotpath report` and `hotpath trace`."""
+"""A finding is one cause of lost time. `hotpath report` and `hotpath trace` share the type."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -30,11 +30,11 @@ CAUSES: tuple[Cause, ...] = get_args(Cause)
 class Finding:
     cause: Cause
     ranks: Sequence[int]  # the ranks at fault, not those that wait for them
-    ms_per_step: float | None  # None when the cost cannot be told
+    ms_per_step: float | None  # None if the cost cannot be measured
     evidence: str
     advice: str
 
 
 def costliest_first(findings: Iterable[Finding]) -> list[Finding]:
-    """Findings of unknown cost come last, in the order given."""
+    """Sort findings by cost. Findings of unknown cost come last, in the order given."""
     return sorted(findings, key=lambda f: (f.ms_per_step is None, -(f.ms_per_step or 0.0)))

@@ -1,36 +1,111 @@
-"""The verdict on flight-recorder dumps, and a verdict as a finding."""
+"""Everything that `hotpath status` concludes, from heartbeats or from flight-recorder dumps."""
 
-import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from megatron.hotpath.analysis.findings import Finding
 from megatron.hotpath.analysis.sources.flight_recorder import Dumps
-from megatron.hotpath.formats import frames
-from megatron.hotpath.liveness.blame import Standing, blame
-from megatron.hotpath.liveness.culprits import Culprit, Verdict
+from megatron.hotpath.formats import frames, record
+from megatron.hotpath.liveness import verdict
+from megatron.hotpath.liveness.blame import RankState, blame
+from megatron.hotpath.liveness.culprits import (
+    Culprit,
+    JobStatus,
+    Location,
+    StackGroup,
+    group_by_stack,
+)
+from megatron.hotpath.liveness.pulses import Job
 
 
-def from_dumps(dumps: Dumps) -> Verdict:
+class FollowUp(NamedTuple):
+    """The command that would tell the user more."""
+
+    action: Literal["capture_stacks", "report", "doctor"]
+    rank: int | None = None  # the one rank to capture; None for all ranks
+
+
+@dataclass(frozen=True)
+class StatusResult:
+    directory: Path
+    status: JobStatus
+    warnings: Sequence[str]
+    stack_groups: list[StackGroup]  # empty unless the job is stalled, or stopped in a stall
+    step_ms: float | None = None
+    follow_up: FollowUp | None = None
+    findings: Sequence[Finding] | None = None  # in the latest steps; None if they were not analysed
+
+
+def of_job(job: Job) -> StatusResult:
+    """Return the status of a job from its watchdog's files."""
+    status = verdict.of(job)
+    locations = {rank: Location(h.phase, tuple(h.stack)) for rank, h in job.heartbeats.items()}
+    return StatusResult(
+        job.directory,
+        status,
+        job.warnings,
+        _stack_groups(status, locations),
+        step_ms=1000 * job.step_seconds or None,
+        follow_up=_follow_up(job, status),
+    )
+
+
+def of_dumps(path: Path, dumps: Dumps) -> StatusResult:
+    """Return the status of a job from its flight-recorder dumps, which no other command reads."""
+    status = _status_from_dumps(dumps)
+    return StatusResult(path, status, dumps.warnings, _stack_groups(status, {}))
+
+
+def as_finding(status: JobStatus) -> Finding | None:
+    """Return the `hang` finding for `hotpath report`, or None unless the job is or was hung."""
+    if status.state != "hung" and not status.had_hung:
+        return None
+    return Finding(
+        "hang",
+        [culprit.rank for culprit in status.culprits],
+        None,
+        f"{status.headline} {status.evidence}",
+        "Start at the line where the rank at fault stopped. If other ranks pass that line with the "
+        "same code and similar data, suspect its node."
+        if status.culprits
+        else "No rank stands out, so look for what all ranks share, such as a filesystem.",
+    )
+
+
+def _status_from_dumps(dumps: Dumps) -> JobStatus:
     if not any(own.pending for own in dumps.calls.values()):
         evidence = "No collective was unfinished when these were written, so they show no hang."
-        return Verdict("stopped", None, evidence)
-    found = blame({rank: Standing(own) for rank, own in dumps.calls.items()}, set(), dumps.missing)
+        return JobStatus("stopped", None, evidence)
+    found = blame({rank: RankState(own) for rank, own in dumps.calls.items()}, set(), dumps.missing)
     culprits = []
     for rank in sorted(found.ranks):
         pending = dumps.calls[rank].pending
         stack = found.stacks.get(rank) or (pending[-1].stack if pending else [])
         line, phase = frames.own_line(stack) or None, frames.phase_of(stack)
         culprits.append(Culprit(rank, None, None, phase, found.collectives.get(rank), line, stack))
-    return Verdict("hung", None, found.evidence, culprits)
+    return JobStatus("hung", None, found.evidence, culprits)
 
 
-def as_finding(verdict: Verdict, directory: Path) -> Finding | None:
-    if verdict.state != "hung" and not verdict.had_hung:
-        return None
-    return Finding(
-        "hang",
-        [culprit.rank for culprit in verdict.culprits],
-        None,
-        f"{verdict.headline} {verdict.evidence}",
-        f"`hotpath status {shlex.quote(str(directory))}` has every rank's stack.",
-    )
+def _stack_groups(status: JobStatus, locations: dict[int, Location]) -> list[StackGroup]:
+    if not status.shows_a_stall:
+        return []
+    # A culprit's stack may come from a stack dump, which is newer than its heartbeat.
+    newer = {c.rank: Location(c.phase or "", tuple(c.stack)) for c in status.culprits if c.stack}
+    return group_by_stack(locations | newer)
+
+
+def _follow_up(job: Job, status: JobStatus) -> FollowUp | None:
+    """Return the command that works in this state and adds to the status, if there is one."""
+    can_answer = bool(job.alive) and status.state not in ("finished", "stopped")
+    if can_answer and status.is_stuck:
+        live_culprits = (each.rank for each in status.culprits if each.rank in job.alive)
+        return FollowUp("capture_stacks", next(live_culprits, None))
+    # The first step only warms up, so a report adds nothing until a step time is known.
+    if job.step_seconds and (job.directory / record.file_name(min(job.heartbeats))).is_file():
+        return FollowUp("report")
+    if can_answer:
+        return FollowUp("capture_stacks")
+    died_at_start = status.state == "stopped" and not job.step_seconds
+    return FollowUp("doctor") if died_at_start else None

@@ -1,4 +1,4 @@
-"""What a training job prints on our behalf."""
+"""Print hotpath's own lines in a training job's log."""
 
 import os
 import sys
@@ -8,18 +8,20 @@ from megatron.hotpath.base.errors import HotpathError
 
 PREFIX = "[hotpath]"
 
-stopped = False
+stopped = False  # whether `stop` has been called
 
 
 def say(text: str) -> None:
-    """Print on rank 0 only. The rank comes from the launcher, so this works before and after
-    the process group exists."""
+    """Print `text` on rank 0 only.
+
+    The rank is read from the launcher's variables, so this needs no process group.
+    """
     if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
         print("\n".join(f"{PREFIX} {line}" for line in text.splitlines()), flush=True)
 
 
 def warn(text: str) -> None:
-    """Print on this rank, whichever it is. One write, so that ranks do not cut into each other."""
+    """Print `text` to stderr on any rank, in one write so that ranks' lines do not mix."""
     sys.stderr.write(f"{PREFIX} {text}\n")
     sys.stderr.flush()
 

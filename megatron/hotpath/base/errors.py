@@ -6,12 +6,12 @@ EXIT_CHECK_FAILED = 3  # a check that the user asked for did not hold
 
 
 class HotpathError(Exception):
-    """The request was sound, but could not be carried out."""
+    """The request was valid, but could not be carried out."""
 
     exit_code = EXIT_FAILED
 
 
 class UsageError(HotpathError):
-    """A bad flag or bad input. The message says what to change."""
+    """The user gave a bad flag or bad input. The message says what to change."""
 
     exit_code = EXIT_USAGE

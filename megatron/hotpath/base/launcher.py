@@ -1,19 +1,20 @@
-"""How this rank was launched."""
+"""Read when, and as part of which launch, this rank was started."""
 
 import os
 import time
 from pathlib import Path
 
-# Alike on every rank, and changed from one attempt to the next.
+# Together, these variables are the same on every rank, and differ from one launch to the next.
 _ATTEMPT = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT", "TORCHELASTIC_RUN_ID", "MASTER_PORT")
 
 
 def attempt_name() -> str:
+    """Return a name that the ranks of this launch share, and that a requeued job does not."""
     return "/".join(os.environ.get(name, "") for name in _ATTEMPT)
 
 
 def launch_time() -> float | None:
-    """The Unix time at which this process began."""
+    """Return the Unix time at which this process began, or None if /proc does not say."""
     try:
         ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
     except (OSError, ValueError, IndexError):

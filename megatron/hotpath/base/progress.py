@@ -1,4 +1,4 @@
-"""Progress in bytes, on stderr: a bar at a terminal, a line now and then in a log."""
+"""Show progress in bytes on stderr: a bar at a terminal, or a line now and then in a log."""
 
 import contextlib
 import sys
@@ -13,7 +13,7 @@ type Show = Callable[[int], None]
 
 @contextlib.contextmanager
 def byte_progress(label: str, total: int | None) -> Iterator[Show]:
-    """Yield a function that takes the bytes done so far."""
+    """Yield a function to call with the number of bytes done so far."""
     display, seconds = (_bar, _BAR_SECONDS) if sys.stderr.isatty() else (_lines, _LOG_SECONDS)
     shown = time.monotonic()
 
@@ -38,7 +38,7 @@ def _lines(label: str, total: int | None) -> Iterator[Show]:
 
 @contextlib.contextmanager
 def _bar(label: str, total: int | None) -> Iterator[Show]:
-    from rich import console, progress  # slower to import than a small trace is to read
+    from rich import console, progress  # importing it takes longer than reading a small trace
 
     with progress.Progress(
         progress.TextColumn(label),

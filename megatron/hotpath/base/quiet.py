@@ -1,4 +1,4 @@
-"""For tools that use a corner of Megatron, and need none of its notices about GPU libraries."""
+"""Import Megatron without its warnings about GPU libraries, for tools that need no GPU."""
 
 import contextlib
 import logging
@@ -10,6 +10,7 @@ from megatron.hotpath.base import cores
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
+    """Hide warnings inside the block, and reword an import error that `cores.explain` knows."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

@@ -1,7 +1,7 @@
-"""Our flags and their HOTPATH_* variables. A flag wins over its variable.
+"""Parse hotpath's flags and their HOTPATH_* variables. A flag overrides its variable.
 
-They are taken off the command line before Megatron parses it. Megatron saves its `args` in every
-checkpoint, and nothing of ours belongs there.
+The flags are taken off the command line before Megatron parses it. Megatron saves its `args` in
+every checkpoint, and nothing of ours belongs there.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -25,6 +25,7 @@ class Settings:
     given: frozenset[str] = frozenset()  # every flag the user gave, Megatron's included
 
     def record_dir(self, tensorboard_dir: str | None) -> Path | None:
+        """Return the folder for the run's record, or None if the job keeps no record."""
         if self.dir is not None:
             return self.dir
         return Path(tensorboard_dir, "hotpath") if tensorboard_dir else None
@@ -79,7 +80,8 @@ OPTIONS = {
         "enable",
         _names,
         "NAME[,NAME]",
-        "turn opt-in patches on; 'recommended' is those that suit most jobs",
+        "turn opt-in patches on, or force one that was skipped; 'recommended' names the opt-ins "
+        "that suit most jobs",
     ),
     "--hotpath-dir": Option(
         "dir", Path, "DIR", "where the run's record goes (default hotpath/ in --tensorboard-dir)"
@@ -91,7 +93,7 @@ OPTIONS = {
         "hang_seconds",
         _seconds,
         "N",
-        "no progress for this long is a hang (default: from its steps)",
+        "no progress for this long is a hang (default: Megatron's distributed timeout)",
     ),
     "--timers-interval": Option(
         "timers_interval", _interval, "N", "print timers every N steps (default --log-interval)"
@@ -99,10 +101,17 @@ OPTIONS = {
 }
 
 
-def parse(argv: Sequence[str], environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
-    """Return the settings, and `argv` without our flags."""
-    found: dict[str, tuple[str, str]] = {}
-    rest: list[str] = []
+class Parsed(NamedTuple):
+    settings: Settings
+    other_args: list[str]  # the command line without our flags
+
+
+def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Parsed:
+    """Read the settings from `argv` and `environ`, and take our flags out of `argv`."""
+    # Not argparse: it would leave our flags in place after a `--`, where a wrapper script passes
+    # them on to Megatron, and would refuse a value that begins with a dash.
+    texts: dict[str, str] = {}
+    other_args: list[str] = []
     words = iter(argv)
     for word in words:
         flag, equals, text = word.partition("=")
@@ -110,26 +119,24 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> tuple[Settings, li
             text = text if equals else next(words, "")
             if not text or text.startswith("--"):
                 raise UsageError(f"{flag} needs a value: {OPTIONS[flag].metavar}")
-            if flag in found and OPTIONS[flag].parse is _names:
-                text = f"{found[flag][1]},{text}"
-            found[flag] = (flag, text)
+            adds_names = flag in texts and OPTIONS[flag].parse is _names
+            texts[flag] = f"{texts[flag]},{text}" if adds_names else text
         elif flag.startswith("--hotpath-"):
             raise UsageError(f"unknown flag {flag!r}; ours are {', '.join(OPTIONS)}")
         else:
-            rest.append(word)
+            other_args.append(word)
 
     values = {}
+    given = {word.partition("=")[0] for word in other_args if word.startswith("--")}
     for flag, option in OPTIONS.items():
-        if flag not in found and environ.get(option.variable):
-            found[flag] = (option.variable, environ[option.variable])
-        if flag in found:
-            source, text = found[flag]
+        if text := texts.get(flag) or environ.get(option.variable, ""):
+            given.add(flag)
             try:
                 values[option.field] = option.parse(text)
             except ValueError as error:
+                source = flag if flag in texts else option.variable
                 raise UsageError(f"{source} cannot be {text!r}: {error}") from None
-    given = {*found, *(word.partition("=")[0] for word in rest if word.startswith("--"))}
-    return Settings(**values, given=frozenset(given)), rest
+    return Parsed(Settings(**values, given=frozenset(given)), other_args)
 
 
 current = Settings()  # replaced by hotpath.install(); read it as `settings.current`

@@ -1,29 +1,39 @@
-"""Numbers as words, and users' text made safe to print."""
+"""Format numbers for messages, parse ranges of steps, and make users' text safe to print."""
 
 import re
 from collections.abc import Iterable
 from itertools import groupby
 
-# Control bytes but the newline, marks that reorder text, and the surrogates of undecodable paths.
+# Control characters other than newline, marks that reorder text, and the surrogates that stand
+# for undecodable bytes in a path.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that would steer a terminal or fail to encode."""
+    """Escape the characters that would control a terminal or fail to encode."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def one_line(text: str) -> str:
+    """Escape what `printable` escapes, and newlines too."""
     return printable(text).replace("\n", r"\n")
 
 
 def counted(count: int, noun: str) -> str:
-    """`1 step`, or `1,200 steps`."""
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """Return a count with its noun, such as `1 step` or `1,200 steps`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def format_size(size: float) -> str:
+    """Return a number of bytes in decimal units, such as `1.5 GB`."""
+    for power, prefix in reversed(list(enumerate("KMGTP", 1))):
+        if size >= 1000**power:
+            return f"{size / 1000**power:,.1f} {prefix}B"
+    return f"{size:.0f} B"
 
 
 def name_numbers(noun: str, numbers: Iterable[int], limit: int = 8) -> str:
-    """`rank 3`, or `ranks 0-3, 7`, cut short after `limit` runs of consecutive numbers."""
+    """Return text such as `rank 3` or `ranks 0-3, 7`, with at most `limit` ranges."""
     ordered = sorted({int(number) for number in numbers})
     if not ordered:
         return f"no {noun}"
@@ -38,6 +48,6 @@ def name_numbers(noun: str, numbers: Iterable[int], limit: int = 8) -> str:
 
 
 def parse_steps(text: str) -> range:
-    """`5-6` or `5`, both ends included. Anything else gives an empty range."""
+    """Parse `5-6` or `5` into a range that includes both ends. Other text gives an empty one."""
     match = re.fullmatch(r"(\d{1,15})(?:-(\d{1,15}))?", text.strip())
     return range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)

@@ -1,28 +1,31 @@
-"""What wrappers of other people's functions share."""
+"""Helpers for wrapping other people's functions."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 type Function = Callable[..., Any]
-type Picker = Callable[[tuple[Any, ...], dict[str, Any]], Any]  # from a call's args and kwargs
 
 
-def argument(function: Function, name: str) -> Picker:
-    position = list(inspect.signature(function).parameters).index(name)
-    return lambda args, kwargs: args[position] if position < len(args) else kwargs[name]
+def with_code_name(wrapper: Function, name: str) -> Function:
+    """Give a wrapper's code the name of the pybind11 method that it wraps.
+
+    pybind11 recognises a call from a method's own override by that name. Under any other name, a
+    subclass written in Python would recurse for ever.
+    """
+    wrapper.__code__ = wrapper.__code__.replace(co_name=name)
+    return wrapper
 
 
 @contextlib.contextmanager
 def shadowed(instance: Any, name: str, method: Function) -> Iterator[None]:
-    """Give one object another method for a while."""
+    """Replace a method on one object for the length of the block."""
     own = vars(instance).get(name)
     setattr(instance, name, method)
     try:
         yield
     finally:
-        if vars(instance).get(name) is method:  # or someone has since put their own there
+        if vars(instance).get(name) is method:  # unless a script has since assigned its own
             delattr(instance, name)
             if own is not None:
                 setattr(instance, name, own)

@@ -1,7 +1,7 @@
 """The `hotpath` command.
 
 A verb is a module here with `add_arguments(parser)` and `main(args) -> int`. Only the chosen
-verb is imported, so that `hotpath trace` never pays for torch.
+verb is imported, so that `hotpath trace` does not wait for torch to load.
 """
 
 import argparse
@@ -9,7 +9,7 @@ import importlib
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from megatron.hotpath import __version__
 from megatron.hotpath.base.errors import EXIT_FAILED, HotpathError
@@ -43,17 +43,21 @@ def main(argv: Sequence[str] | None = None) -> int:
             subparser.add_argument("--json", action="store_true", help="print JSON alone")
             subparser.set_defaults(run=module.main)
     args = parser.parse_args(argv)
+    return run_command(f"hotpath {args.verb}", lambda: args.run(args))
+
+
+def run_command(program: str, command: Callable[[], int]) -> int:
+    """Call `command` and return its exit code. An expected error is printed on stderr."""
     try:
-        code: int = args.run(args)
+        code = command()
         sys.stdout.flush()
         return code
     except BrokenPipeError:
-        # `| head` has seen enough. Python would complain again when it flushes at exit.
+        # A reader such as `head` has closed stdout. Python would fail again in flushing it at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (HotpathError, OSError) as error:
-        lines = map(printable, f"hotpath {args.verb}: {error}".split("\n"))
-        print(*lines, sep="\n", file=sys.stderr)
+        print(printable(f"{program}: {error}"), file=sys.stderr)
         return error.exit_code if isinstance(error, HotpathError) else EXIT_FAILED
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

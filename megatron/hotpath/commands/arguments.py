@@ -30,6 +30,7 @@ def add_fail_on(parser: argparse.ArgumentParser) -> None:
 
 
 def failing_causes(args: argparse.Namespace) -> list[str]:
+    """Return the causes that --fail-on names, and refuse any that does not exist."""
     failing = [cause.strip() for causes in args.fail_on for cause in causes.split(",")]
     if unknown := [cause for cause in failing if cause not in CAUSES]:
         raise UsageError(f"--fail-on: no cause is called {unknown[0]!r}; use {', '.join(CAUSES)}")
@@ -37,6 +38,7 @@ def failing_causes(args: argparse.Namespace) -> list[str]:
 
 
 def exit_code(args: argparse.Namespace, findings: Iterable[Finding]) -> int:
+    """Return 3, and say why on stderr, if a finding has a cause of --fail-on. Otherwise 0."""
     if failed := sorted({finding.cause for finding in findings} & set(failing_causes(args))):
         print(f"hotpath {args.verb}: found {', '.join(failed)} (--fail-on)", file=sys.stderr)
         return EXIT_CHECK_FAILED

@@ -8,7 +8,7 @@ from typing import get_args
 from megatron.hotpath.base.errors import EXIT_FAILED, UsageError
 from megatron.hotpath.base.text import parse_steps
 from megatron.hotpath.formats import request
-from megatron.hotpath.liveness import asking, pulses
+from megatron.hotpath.liveness import captures, pulses
 from megatron.hotpath.reports import show
 from megatron.hotpath.reports.views.capture import describe
 
@@ -20,9 +20,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "directory", metavar="DIR", type=Path, help="a run's --hotpath-dir or --tensorboard-dir"
     )
     parser.add_argument("kind", choices=get_args(request.Kind))
-    parser.add_argument("--steps", type=int, default=2, metavar="N", help="to watch (2)")
-    parser.add_argument("--ranks", nargs="+", type=_ranks, default=[], help="such as 0,8-15 (all)")
-    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="(from the step time)")
+    parser.add_argument(
+        "--steps", type=int, default=2, metavar="N", help="how many steps to capture (default: 2)"
+    )
+    parser.add_argument(
+        "--ranks",
+        nargs="+",
+        type=_parse_ranks,
+        default=[],
+        help="which ranks, such as 0,8-15 (default: all)",
+    )
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="how long to wait for the answers (default: based on the step time)",
+    )
 
 
 def main(args: argparse.Namespace) -> int:
@@ -34,20 +47,19 @@ def main(args: argparse.Namespace) -> int:
         raise UsageError(f"no job has its --hotpath-dir or --tensorboard-dir at {args.directory}")
     job = pulses.read(directory)
     ranks = sorted({rank for some in args.ranks for rank in some})
-    asked = asking.ask(job, args.kind, args.steps, ranks)
+    asked = captures.ask(job, args.kind, args.steps, ranks)
     when = "" if args.kind == "stacks" else f" from step {asked.first_step}"
-    _tell(f"asked for {args.kind}{when}")
-    answers = asking.collect(job, asked, args.timeout, _tell)
-    document = describe(directory, asked, set(ranks or job.pulses), answers)
-    show(document, as_json=args.json)
-    return 0 if document.data["ranks"] else EXIT_FAILED
+    _print_progress(f"asked for {args.kind}{when}")
+    result = captures.collect(job, asked, args.timeout, _print_progress)
+    show(describe(result), as_json=args.json)
+    return 0 if result.answers else EXIT_FAILED
 
 
-def _tell(text: str) -> None:
+def _print_progress(text: str) -> None:
     print(f"hotpath capture: {text}", file=sys.stderr, flush=True)
 
 
-def _ranks(text: str) -> list[int]:
+def _parse_ranks(text: str) -> list[int]:
     spans = [parse_steps(part) for part in text.split(",")]
     if not all(span and span.stop <= _MOST_RANKS for span in spans):
         raise argparse.ArgumentTypeError(f"expected ranks such as 0,8-15: {text!r}")

@@ -3,22 +3,23 @@
 import argparse
 import math
 import sys
+from dataclasses import replace
 from pathlib import Path
 
-from megatron.hotpath.analysis.comparison import compare
-from megatron.hotpath.analysis.records.for_comparing import step_times
+from megatron.hotpath.analysis.results.compare import compare
 from megatron.hotpath.analysis.sources.records.reader import load_run, record_files, within_memory
+from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.base.errors import EXIT_CHECK_FAILED, UsageError
 from megatron.hotpath.commands import arguments
 from megatron.hotpath.reports import show
-from megatron.hotpath.reports.views.compare import Side, describe, sentence
+from megatron.hotpath.reports.views.compare import describe, step_sentence
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "a", metavar="A", type=Path, help="the baseline: a run's folder, a trace, or traces' folder"
     )
-    parser.add_argument("b", metavar="B", type=Path, help="the one to judge against it")
+    parser.add_argument("b", metavar="B", type=Path, help="the run to compare with the baseline")
     arguments.add_steps(parser, "of a recorded run, look at these steps only")
     parser.add_argument(
         "--fail-over",
@@ -30,30 +31,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     with within_memory():
-        a, b = _load(args.a, args.steps), _load(args.b, args.steps)
-        result, limit = compare(a.times, b.times), args.fail_over
-    failed = result.step.fails(limit)
-    show(describe(a, b, result, limit), as_json=args.json)
-    if failed:
-        why = f"over the limit of {limit:g}%. {sentence(result.step)}"
+        result = compare(_load(args.a, args.steps), _load(args.b, args.steps), args.fail_over)
+    show(describe(result, args.a, args.b), as_json=args.json)
+    if result.gate and not result.gate.passed:
+        why = f"over the limit of {args.fail_over:g}%. {step_sentence(result.step)}"
         print(f"hotpath compare: {why}", file=sys.stderr)
-    return EXIT_CHECK_FAILED if failed else 0
+        return EXIT_CHECK_FAILED
+    return 0
 
 
-def _load(path: Path, window: range | None) -> Side:
+def _load(path: Path, window: range | None) -> Run:
+    """Read the step record at `path`, or else the traces there."""
     if not path.exists():
         raise UsageError(f"{path} does not exist")
     if record_files(path):
-        return Side(path, "record", step_times(load_run(path, window)))
-    from megatron.hotpath.analysis.sources.traces.for_comparing import load_steps
+        # A comparison replays nothing, so free the times of the passes before the next run loads.
+        return replace(load_run(path, window), batches=())
+    # Imported here so that comparing two records does not pay for the trace reader's imports.
+    from megatron.hotpath.analysis.sources.traces.host_run import load_host_run
 
     try:
-        times = load_steps([path])
+        return load_host_run([path])
     except UsageError as error:
         raise UsageError(f"no step record in {path}, nor usable traces: {error}") from error
-    if not len(times.steps):
-        raise UsageError(f"{path} has no steps to compare")
-    return Side(path, "trace", times)
 
 
 def _percent(text: str) -> float:

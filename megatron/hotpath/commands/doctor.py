@@ -1,11 +1,9 @@
-"""`hotpath doctor`: what a job started from this folder would find, and what would go wrong."""
+"""`hotpath doctor`: show what a job started from this folder would find, and what would fail."""
 
 import argparse
-from pathlib import Path
 
 from megatron.hotpath.base.errors import EXIT_FAILED
-from megatron.hotpath.doctor import filesystems, problems
-from megatron.hotpath.doctor.machine import examine
+from megatron.hotpath.doctor.checkup import check_machine
 from megatron.hotpath.reports import show
 from megatron.hotpath.reports.views.doctor import describe
 
@@ -22,11 +20,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    data = filesystems.data_files(args.data_path)
-    machine = examine()
-    code = {"Megatron": machine.megatron.path, "torch": machine.libraries["torch"].path}
-    places = [(name, Path(path, "__init__.py")) for name, path in code.items() if path]
-    costs = [filesystems.measure(*place) for place in places + [("data", path) for path in data]]
-    found = problems.find(machine, costs)
-    show(describe(machine, costs, found, args.data_path), as_json=args.json)
-    return EXIT_FAILED if any(problem.fatal for problem in found) else 0
+    checkup = check_machine(args.data_path)
+    show(describe(checkup), as_json=args.json)
+    return EXIT_FAILED if checkup.fatal_problems else 0

@@ -1,7 +1,8 @@
-"""hotpath status DIR: whether a job is running, and if it has hung or failed, because of whom."""
+"""hotpath status DIR: whether a job is running, and which rank has hung or failed if not."""
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import sys
 import time
@@ -11,8 +12,8 @@ from megatron.hotpath.analysis import hangs
 from megatron.hotpath.analysis.findings import Finding
 from megatron.hotpath.analysis.sources import flight_recorder
 from megatron.hotpath.base.errors import EXIT_CHECK_FAILED, UsageError
-from megatron.hotpath.liveness import pulses, verdict
-from megatron.hotpath.reports import Document, show
+from megatron.hotpath.liveness import pulses
+from megatron.hotpath.reports import show
 from megatron.hotpath.reports.as_json import to_json
 from megatron.hotpath.reports.views.status import describe
 
@@ -29,62 +30,66 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="a run's --hotpath-dir or --tensorboard-dir, or a folder of flight-recorder dumps",
     )
-    parser.add_argument("--follow", action="store_true", help="keep looking until the job ends")
+    parser.add_argument("--follow", action="store_true", help="refresh until the job ends")
     parser.add_argument(
         "--fail-on",
         action="append",
         default=[],
-        choices=["hung", "stopped"],
-        help="exit with 3 in this state; may be given twice",
+        choices=["stalled", "hung", "stopped"],
+        help="exit with 3 in this state; may be repeated. A hung job is stalled too",
     )
 
 
 def main(args: argparse.Namespace) -> int:
     path = args.directory
+    if "stalled" in args.fail_on:
+        args.fail_on = [*args.fail_on, "hung"]
     if not path.exists():
         raise UsageError(f"{path} does not exist")
     if (directory := pulses.find(path)) is None:
-        show(document := _of_dumps(path), as_json=args.json)
+        result = _of_dumps(path)
+        show(describe(result), as_json=args.json)
     elif args.follow:
-        document = _follow(directory, args)
+        result = _follow(directory, args)
     else:
-        job = pulses.read(directory)
-        show(document := describe(directory, verdict.of(job), job.warnings, job), as_json=args.json)
-    return EXIT_CHECK_FAILED if document.data["state"] in args.fail_on else 0
+        result = hangs.of_job(pulses.read(directory))
+        show(describe(result), as_json=args.json)
+    return EXIT_CHECK_FAILED if result.status.state in args.fail_on else 0
 
 
-def _of_dumps(path: Path) -> Document:
+def _of_dumps(path: Path) -> hangs.StatusResult:
     if (dumps := flight_recorder.load(path)) is None:
         raise UsageError(
-            f"{path} holds neither a watchdog's files nor flight-recorder dumps. A job writes the "
-            "first into its --hotpath-dir or --tensorboard-dir, once Megatron begins to start"
+            f"{path} holds neither heartbeats nor flight-recorder dumps. A job writes heartbeats "
+            "into its --hotpath-dir or --tensorboard-dir, from the time that Megatron initialises"
         )
-    return describe(path, hangs.from_dumps(dumps), dumps.warnings)
+    return hangs.of_dumps(path, dumps)
 
 
-def _follow(directory: Path, args: argparse.Namespace) -> Document:
-    findings, judged = None, 0.0
+def _follow(directory: Path, args: argparse.Namespace) -> hangs.StatusResult:
+    """Print the status until the job ends or reaches a --fail-on state. Return the last status."""
+    findings, analysed_at = None, 0.0
     while True:
-        job = pulses.read(directory)
-        now = verdict.of(job)
-        if now.state == "running" and time.monotonic() - judged > _FINDINGS_SECONDS:
-            findings = _latest_findings(directory, now.step or 0)
-            judged = judged if findings is None else time.monotonic()
-        shown = findings if now.state == "running" else None
-        document = describe(directory, now, job.warnings, job, shown)
+        result = hangs.of_job(pulses.read(directory))
+        if result.status.state == "running":
+            if time.monotonic() - analysed_at > _FINDINGS_SECONDS:
+                findings = _latest_findings(directory, result.status.step or 0)
+                analysed_at = analysed_at if findings is None else time.monotonic()
+            result = dataclasses.replace(result, findings=findings)
+        document = describe(result)
         if args.json:
             print(json.dumps(to_json(document)))
         else:
             print(_CLEAR if sys.stdout.isatty() else "\n", end="")
             show(document)
         sys.stdout.flush()
-        if now.state in ("finished", "stopped", *args.fail_on):
-            return document
+        if result.status.state in ("finished", "stopped", *args.fail_on):
+            return result
         time.sleep(_REFRESH_SECONDS)
 
 
 def _latest_findings(directory: Path, step: int) -> list[Finding] | None:
-    # Only now: numpy takes longer to import than a plain status takes.
+    # Imported here, since numpy takes longer to import than a plain `status` takes to run.
     from megatron.hotpath.analysis.diagnosis.diagnose import diagnose
     from megatron.hotpath.analysis.sources.records.reader import load_run
 

@@ -1,4 +1,4 @@
-"""hotpath storage: can this storage feed the GPUs, and is that figure more than the page cache?"""
+"""`hotpath storage`: measure whether storage, and not the page cache, can feed the GPUs."""
 
 import argparse
 import dataclasses
@@ -12,15 +12,20 @@ from megatron.hotpath.base.errors import EXIT_CHECK_FAILED, UsageError
 from megatron.hotpath.base.text import printable
 from megatron.hotpath.reports import Document, show
 from megatron.hotpath.reports.as_json import to_json
-from megatron.hotpath.reports.views.storage import describe, describe_generated
+from megatron.hotpath.reports.views.storage import (
+    against_memory,
+    describe,
+    describe_generated,
+    needed_size,
+)
 from megatron.hotpath.storage import arguments
 from megatron.hotpath.storage.benchmark import run_epochs
 from megatron.hotpath.storage.cluster import Cluster, SharedError, name_nodes
 from megatron.hotpath.storage.dataset import Blend, as_prefix, read_blend
+from megatron.hotpath.storage.evidence import CacheVerdict
 from megatron.hotpath.storage.generate import generate
 from megatron.hotpath.storage.machine import memory_bytes
-from megatron.hotpath.storage.outcome import MEMORY_FACTOR, Outcome, against_memory, needed_size
-from megatron.hotpath.storage.verdict import Verdict
+from megatron.hotpath.storage.outcome import Outcome, SizeCheck
 from megatron.hotpath.storage.workload import Workload, recorded_compute_ms, steps_per_pass
 
 add_arguments = arguments.add_arguments
@@ -33,7 +38,7 @@ def main(args: argparse.Namespace) -> int:
     except SharedError as error:
         if cluster.rank == 0:
             print(f"hotpath storage: {printable(str(error))}", file=sys.stderr, flush=True)
-        cluster.gather()  # torchrun kills every rank as soon as one fails
+        cluster.gather()  # wait for the message: torchrun kills all ranks when one exits
         return error.exit_code
     finally:
         cluster.close()
@@ -46,15 +51,17 @@ def _run(cluster: Cluster, args: argparse.Namespace) -> int:
     )
     memory = sum(cluster.on_leaders(memory_bytes))
     if args.generate:
-        _check_size(args, args.generate, memory)
+        size = SizeCheck(args.generate, memory)
+        _enforce_strict(args, size)
         prefix = cluster.on_first(lambda: as_prefix(args.data_path[0]))
         generate(cluster, prefix, args.generate)
         if compute_ms is None:
-            _print(cluster, args, describe_generated(prefix, args.generate, memory))
+            _print(cluster, args, describe_generated(prefix, size))
             return 0
 
-    blend = _agreed_blend(cluster, args.data_path)
-    _check_size(args, blend.size_bytes, memory)
+    blend = _read_blend_on_all_nodes(cluster, args.data_path)
+    size = SizeCheck(blend.size_bytes, memory)
+    _enforce_strict(args, size)
     workload = cluster.on_first(lambda: _workload(args, blend, compute_ms, cluster.size))
     epochs = []
     for epoch in run_epochs(
@@ -65,22 +72,23 @@ def _run(cluster: Cluster, args: argparse.Namespace) -> int:
             progress = f"Epoch {epoch.epoch} of {args.epochs}: AU {epoch.au_percent:.1f}%"
             print(f"{progress} ({epoch.verdict})", file=sys.stderr)
 
-    outcome = Outcome(blend, workload, cluster.nodes, memory, epochs)
-    document = describe(outcome, arguments.repeat(args, cluster.size))
+    outcome = Outcome(blend, workload, cluster.nodes, size, epochs, evicting=args.evict)
+    document = describe(outcome, arguments.command_line(args, cluster.size))
     _print(cluster, args, _save(document, args.summary) if cluster.rank == 0 else document)
-    return 0 if outcome.verdict == Verdict.COLD or args.allow_cached else EXIT_CHECK_FAILED
+    return 0 if outcome.verdict == CacheVerdict.COLD or args.allow_cached else EXIT_CHECK_FAILED
 
 
-def _check_size(args: argparse.Namespace, size: int, memory: int) -> None:
-    if args.strict and size < MEMORY_FACTOR * memory:
+def _enforce_strict(args: argparse.Namespace, size: SizeCheck) -> None:
+    if args.strict and not size.large_enough:
         raise SharedError(
-            f"--strict: {against_memory(size, memory)}, and must be {MEMORY_FACTOR} times. "
-            f"Write one with --generate {needed_size(memory)}, or lower the job's memory limit",
+            f"--strict: {against_memory(size)}, and must be {size.FACTOR} times. "
+            f"Write one with --generate {needed_size(size)}, or lower the job's memory limit",
             EXIT_CHECK_FAILED,
         )
 
 
-def _agreed_blend(cluster: Cluster, data_path: list[str]) -> Blend:
+def _read_blend_on_all_nodes(cluster: Cluster, data_path: list[str]) -> Blend:
+    """Read the datasets' headers on every node, and fail if their sizes differ between nodes."""
     blends = cluster.on_leaders(lambda: read_blend(data_path))
 
     def shape(blend: Blend) -> list[tuple[int, int]]:
@@ -107,7 +115,10 @@ def _workload(args: argparse.Namespace, blend: Blend, compute_ms: float, ranks: 
 
 
 def _save(document: Document, path: Path | None) -> Document:
-    """A summary that cannot be written must not cost the results of a long run."""
+    """Write the summary file, and return the document with a line that says where it is.
+
+    A failure to write is only a warning, so that the results of a long run are still printed.
+    """
     path = path or Path(f"hotpath-storage-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.json")
     saved = dataclasses.replace(
         document,

@@ -1,8 +1,8 @@
-"""`hotpath trace PATH...`: what a PyTorch or Nsight Systems trace says about a slow step."""
+"""hotpath trace PATH...: what a PyTorch or Nsight Systems trace says about a slow step."""
 
 import argparse
 
-from megatron.hotpath.analysis.sources.traces.job import load_job
+from megatron.hotpath.analysis.results.trace import analyze_traces
 from megatron.hotpath.commands import arguments
 from megatron.hotpath.reports import show
 from megatron.hotpath.reports.views.trace import describe
@@ -20,7 +20,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    failing = arguments.failing_causes(args)
-    document = describe(load_job(args.paths), args.paths, args.html, failing)
-    show(document, as_json=args.json, html=args.html)
-    return arguments.exit_code(args, document.findings or ())
+    result = analyze_traces(args.paths, arguments.failing_causes(args))
+    show(describe(result, args.paths, args.html), as_json=args.json, html=args.html)
+    return arguments.exit_code(args, result.findings)

@@ -1,4 +1,4 @@
-"""`hotpath vendor`: a Megatron tree in which an unchanged command runs patched."""
+"""`hotpath vendor`: make a Megatron tree in which an unchanged training command runs patched."""
 
 import argparse
 import os

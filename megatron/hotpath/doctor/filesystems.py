@@ -1,4 +1,4 @@
-"""What a metadata call costs where the code and the data are. Nothing is written."""
+"""Time metadata calls on the filesystems that hold the code and the data. Nothing is written."""
 
 import os
 import statistics
@@ -11,21 +11,24 @@ from pathlib import Path
 from megatron.hotpath.base.errors import UsageError
 
 _CALLS = 200
-_SECONDS = 1.0  # for each kind of call, so that a slow filesystem does not slow us
+_SECONDS = 1.0  # for each kind of call, so that a slow filesystem does not hold up the command
 
 
 @dataclass(frozen=True)
-class Cost:
-    holds: str
+class MetadataCost:
+    holds: str  # "Megatron", "torch" or "data"
     path: str
-    type: str
-    stat_us: float  # the median, on one file over and over, as a step would
+    type: str  # of the filesystem
+    stat_us: float  # the median for one file, asked for again and again as a training step would
     worst_stat_us: float
-    lookup_us: float  # of a name never seen, which a client's cache cannot answer
+    lookup_us: float  # the median for a new name each time, which a client's cache cannot answer
 
 
 def data_files(words: Sequence[str]) -> list[Path]:
-    """From --data-path as Megatron takes it, weights and all; files and folders do too."""
+    """Return one path on each filesystem that --data-path names.
+
+    `words` may be prefixes and weights, as Megatron takes them, or any files and folders.
+    """
     found = []
     for word in words:
         if path := next((p for p in (f"{word}.idx", word) if os.path.exists(p)), None):
@@ -44,18 +47,20 @@ def _microseconds(call: Callable[[int], object]) -> list[float]:
     return times
 
 
-def _type(path: str) -> str:
+def _filesystem_type(path: str) -> str:
     try:
         from megatron.hotpath.storage.machine import mounts_of
-    except ImportError:  # no psutil, which is reported as a problem of its own
+    except ImportError:  # psutil is missing, which is reported as a problem of its own
         return "unknown"
     return mounts_of([path])[0].type
 
 
-def measure(holds: str, path: Path) -> Cost:
+def measure(holds: str, path: Path) -> MetadataCost:
     name = os.path.abspath(path)
     unseen = os.path.join(name if path.is_dir() else os.path.dirname(name), uuid.uuid4().hex)
     stats = _microseconds(lambda _: os.stat(name))
     lookups = _microseconds(lambda index: os.access(f"{unseen}{index}", os.F_OK))
     median = statistics.median
-    return Cost(holds, name, _type(name), median(stats), max(stats), median(lookups))
+    return MetadataCost(
+        holds, name, _filesystem_type(name), median(stats), max(stats), median(lookups)
+    )

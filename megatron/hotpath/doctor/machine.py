@@ -1,4 +1,4 @@
-"""The facts about this machine that `hotpath doctor` shows and judges."""
+"""Collect the facts about this machine, by running probe.py in child processes."""
 
 import importlib.metadata
 import json
@@ -18,7 +18,7 @@ from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.doctor import dataset_helper
 from megatron.hotpath.vendoring import package, switch, upstream
 
-# Name -> the module whose import shows that it works.
+# Each package's name, and the module to import to see that the package works.
 LIBRARIES = {
     "torch": "torch",
     "transformer-engine": "transformer_engine.pytorch",
@@ -33,14 +33,17 @@ LIBRARIES = {
     "msgspec": "msgspec",
     "nvtx": "nvtx",
 }
-_PATIENCE_SECONDS = 300  # a first import from a busy network filesystem takes minutes
+_LOOP = "megatron.training.training"
+_TIMEOUT_SECONDS = 300  # a first import from a busy network filesystem takes minutes
 
 
 @dataclass(frozen=True)
-class Trial:
+class ProbeResult:
+    """The result of one probe: a line that probe.py wrote."""
+
     details: dict[str, Any] = field(default_factory=dict)
     error: str = ""
-    absent: bool = False
+    absent: bool = False  # the package is not installed at all
 
 
 @dataclass(frozen=True)
@@ -55,9 +58,9 @@ class Library:
 class Megatron:
     version: str = ""
     path: str = ""  # of megatron/core; empty if there is none
-    error: str = ""  # why it, or its training loop, cannot be imported
-    installed_version: str = ""  # by pip, which a checkout can shadow
-    switched_on: bool = False  # with the diff, so that any script runs patched
+    error: str = ""  # why Core, or its training loop, cannot be imported
+    installed_version: str = ""  # what pip lists, which a checkout can shadow
+    switched_on: bool = False  # enable-hotpath.diff is applied, so any script runs patched
     has_training: bool = True
     helper_fault: str = ""  # why the datasets' C++ helper will not load or build
     helper_fix: str = ""
@@ -67,15 +70,17 @@ class Megatron:
 class Machine:
     megatron: Megatron
     libraries: Mapping[str, Library]
-    gpus: Trial
+    gpus: ProbeResult
     patches: Sequence[Mapping[str, Any]]
     environ: Mapping[str, str]
     gpu_nodes: Sequence[int | None] = ()  # each GPU's NUMA node
-    cpu_nodes: tuple[int, ...] = ()  # those that a job started from here may run on
+    cpu_nodes: tuple[int, ...] = ()  # the NUMA nodes that a job started from here may run on
+    outdated_hotpath: str = ""  # the folder of a copy that a job would import, if too old to survey
 
 
 def examine() -> Machine:
-    # Apart: with HOTPATH_DEVICE=cpu the patches must come before the GPU libraries, and hide them.
+    # Use two processes: with HOTPATH_DEVICE=cpu the patches hide the GPU libraries, and must be
+    # installed before those are imported.
     groups = [[*LIBRARIES.values(), "gpus"], ["location", "patches"]]
     with ThreadPoolExecutor() as pool:
         tried = {name: one for group in pool.map(_probe, groups) for name, one in group.items()}
@@ -87,26 +92,32 @@ def examine() -> Machine:
         environ=os.environ,
         gpu_nodes=[numa.node_of(*card["pci"]) for card in tried["gpus"].details.get("devices", [])],
         cpu_nodes=numa.allowed_nodes(),
+        outdated_hotpath=tried["patches"].details.get("outdated_hotpath", ""),
     )
 
 
-def _probe(names: list[str]) -> dict[str, Trial]:
-    """A name that crashes or hangs the child is blamed, and a new child takes the rest."""
+def _probe(names: list[str]) -> dict[str, ProbeResult]:
+    """Run the named probes in a child process, and return the result of each.
+
+    A probe that crashes or hangs the child gets that as its error, and a new child runs the rest.
+    """
     with tempfile.NamedTemporaryFile("r") as results:
         script, fallback = Path(__file__).with_name("probe.py"), package.SOURCE.parent.parent
         command = [sys.executable, "-P", str(script), results.name, str(fallback), *names]
         try:
             child = subprocess.run(
-                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE_SECONDS
+                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_SECONDS
             )
-            code, said = child.returncode, child.stderr.decode(errors="replace").splitlines()
-            how = signal.strsignal(-code) if code < 0 else said[-1] if said else f"exit {code}"
+            code, stderr = child.returncode, child.stderr.decode(errors="replace").splitlines()
+            how = signal.strsignal(-code) if code < 0 else stderr[-1] if stderr else f"exit {code}"
             ending = f"the import ended its process: {how}"
         except subprocess.TimeoutExpired:
-            ending = f"the import did not end in {_PATIENCE_SECONDS} s"
-        tried = {n: Trial(**json.loads(line)) for n, line in zip(names, results, strict=False)}
+            ending = f"the import did not end in {_TIMEOUT_SECONDS} s"
+        tried = {
+            n: ProbeResult(**json.loads(line)) for n, line in zip(names, results, strict=False)
+        }
     if rest := names[len(tried) :]:
-        tried[rest[0]] = Trial(error=ending)
+        tried[rest[0]] = ProbeResult(error=ending)
         tried |= _probe(rest[1:]) if rest[1:] else {}
     return tried
 
@@ -118,32 +129,34 @@ def _installed_version(name: str) -> str:
         return ""
 
 
-def _library(name: str, attempt: Trial) -> Library:
-    if attempt.absent:
+def _library(name: str, result: ProbeResult) -> Library:
+    if result.absent:
         return Library("absent")
-    version = attempt.details.get("version") or _installed_version(name)
-    state = "broken" if attempt.error else "ok"
-    return Library(state, version, os.path.dirname(attempt.details.get("path", "")), attempt.error)
+    version = result.details.get("version") or _installed_version(name)
+    state = "broken" if result.error else "ok"
+    return Library(state, version, os.path.dirname(result.details.get("path", "")), result.error)
 
 
-def _megatron(location: Trial, patches: Trial) -> Megatron:
+def _megatron(location: ProbeResult, patches: ProbeResult) -> Megatron:
     if location.error:
         return Megatron(error=location.error)
     core = Path(location.details["path"])
     has_training = location.details["has_training"]
-    failed = [w for w in patches.details.get("warnings", []) if "megatron.training.training:" in w]
+    error = patches.error
+    if has_training and (loop_error := patches.details.get("import_errors", {}).get(_LOOP)):
+        error = f"cannot import {_LOOP}: {loop_error}"
     try:
         switched_on = switch.is_on((core / "__init__.py").read_bytes())
-    except UsageError:  # not even Python, as the failed import will say
+    except UsageError:  # the file is not valid Python, which the import's error reports
         switched_on = False
-    helper_fault, helper_fix = dataset_helper.examine(core / "datasets")
+    helper = dataset_helper.examine(core / "datasets")
     return Megatron(
         version=upstream.version(core.parents[1]),
         path=str(core),
-        error=patches.error or (failed[0] if failed and has_training else ""),
+        error=error,
         installed_version=_installed_version("megatron-core"),
         switched_on=switched_on,
         has_training=has_training,
-        helper_fault=helper_fault,
-        helper_fix=helper_fix,
+        helper_fault=helper.fault,
+        helper_fix=helper.fix,
     )

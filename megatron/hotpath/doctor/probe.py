@@ -1,6 +1,10 @@
-"""Run as a script: `probe.py RESULTS FALLBACK_PATH NAME...` tries each name and appends a line.
+"""Run each named probe, and append its result to the file RESULTS as one line of JSON.
 
-It needs only the standard library, as what it looks at may be another copy of hotpath, or none.
+    probe.py RESULTS FALLBACK_PATH NAME...
+
+A NAME is `gpus`, `location`, `patches`, or a module to import. FALLBACK_PATH holds the hotpath that
+started this script. The script needs only the standard library, because a job in this folder may
+import another copy of hotpath, or none.
 """
 
 import importlib
@@ -22,7 +26,7 @@ def _library(name: str) -> dict[str, Any]:
 def _gpus() -> dict[str, Any]:
     import torch
 
-    with warnings.catch_warnings(record=True) as caught:  # where torch reports an old driver
+    with warnings.catch_warnings(record=True) as caught:  # torch warns if the driver is too old
         warnings.simplefilter("always")
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     cards = map(torch.cuda.get_device_properties, range(count))
@@ -53,16 +57,25 @@ def _location() -> dict[str, Any]:
 
 
 def _patches() -> dict[str, Any]:
-    survey: dict[str, Any] = importlib.import_module("megatron.hotpath.commands.patches").survey()
-    return survey
+    from megatron import hotpath
+
+    # A tree in the current folder can hold a copy from a release that has no such module.
+    if not os.path.isfile(os.path.join(hotpath.__path__[0], "doctor", "survey.py")):
+        hotpath.install()
+        importlib.import_module("megatron.core")
+        return {"outdated_hotpath": hotpath.__path__[0]}
+    from megatron.hotpath.doctor.survey import survey_patches
+
+    return survey_patches()
 
 
-def _attempt(name: str) -> dict[str, Any]:
+def _run_probe(name: str) -> dict[str, Any]:
+    """Run one probe, and return the fields of its `machine.ProbeResult`."""
     special = {"gpus": _gpus, "location": _location, "patches": _patches}
     try:
         return {"details": special[name]() if name in special else _library(name)}
     except Exception as raised:
-        # An error of ours wraps the one that says where the trouble is.
+        # Behind one of hotpath's errors, report the original, which has the file and line.
         ours = type(raised).__module__.startswith("megatron.hotpath")
         error = raised.__context__ if ours and raised.__context__ else raised
         absent = isinstance(error, ModuleNotFoundError) and error.name == name.partition(".")[0]
@@ -81,7 +94,7 @@ def main() -> None:
     if os.path.isdir(bundled := os.path.join(fallback, "megatron/hotpath/_bundled")):
         sys.path.append(bundled)
     for name in names:
-        line = json.dumps(_attempt(name))
+        line = json.dumps(_run_probe(name))
         with open(results, "a") as file:
             print(line, file=file)
     os._exit(0)  # a broken library can hang or crash in its clean-up too

@@ -1,6 +1,17 @@
-"""Puts patches in and takes them out. Nothing else in the package assigns to Megatron."""
+"""Puts patches in, takes them out, and reports their state."""
 
+from megatron.hotpath.engine.hooks import Call
 from megatron.hotpath.engine.installer import Engine
-from megatron.hotpath.engine.patch import CannotApply, NotNeeded, Patch, State, Status, Swap
+from megatron.hotpath.engine.patch import ITSELF, CannotApply, NotNeeded, Patch, State, Status, Swap
 
-__all__ = ["CannotApply", "Engine", "NotNeeded", "Patch", "State", "Status", "Swap"]
+__all__ = [
+    "ITSELF",
+    "Call",
+    "CannotApply",
+    "Engine",
+    "NotNeeded",
+    "Patch",
+    "State",
+    "Status",
+    "Swap",
+]

@@ -2,12 +2,15 @@
 
 A process may import several training loops and run one. So a swap that fails under one loop takes
 out only that loop's swaps at first, and the rest of its patch when that loop is chosen.
+
+A patch steps aside if a function that it stands in for differs from every supported release.
 """
 
 import importlib
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
+from megatron.hotpath.engine import edits
 from megatron.hotpath.engine.import_hook import ImportHook
 from megatron.hotpath.engine.patch import CannotApply, NotNeeded, Patch, State, Status, Swap
 from megatron.hotpath.engine.slot import Slot
@@ -16,9 +19,30 @@ from megatron.hotpath.engine.usage import Usage
 _NO_LOOP = "no training loop that hotpath knows is in use"
 
 
+def _not_known(targets: Sequence[str]) -> str:
+    return f"{', '.join(targets)} {'are' if targets[1:] else 'is'} not the code that hotpath knows"
+
+
+def _why_no_import(module: str, error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        package = module.partition(".")[0]
+        if error.name.partition(".")[0] == package and sys.modules.get(package) is None:
+            return f"{package} is not available"
+    return f"cannot import {module}: {error}"
+
+
 class Engine:
-    def __init__(self, patches: Sequence[Patch], disabled: Mapping[str, str]) -> None:
-        """`disabled` maps a patch's name to why it is off. Later patches wrap earlier ones."""
+    def __init__(
+        self, patches: Sequence[Patch], disabled: Mapping[str, str], forced: Collection[str] = ()
+    ) -> None:
+        """Prepare to apply `patches`, of which the later wrap the earlier.
+
+        `disabled` maps a patch's name to why it is off. The `forced` patches never step aside.
+        """
+        self.edited: set[str] = set()  # functions that differ from the releases, on any rank
+        self.aside: set[str] = set()  # patches that stepped aside for an edited function
+        self._forced = forced
+        self._snapshot = edits.Snapshot(())
         self._patches = patches
         self._disabled = disabled
         self._loop: str | None = None
@@ -36,6 +60,9 @@ class Engine:
         self._imported_before = set(filter(self._imported, watched))
 
     def install(self) -> None:
+        for patch in self._patches:
+            if patch.on_install and patch.name not in self._disabled:
+                patch.on_install()
         sys.meta_path.insert(0, self._hook)
         for name in self._disabled:
             self._skip_dependants(name, State.DISABLED, None)
@@ -44,6 +71,9 @@ class Engine:
     def uninstall(self) -> None:
         if self._hook not in sys.meta_path:
             return
+        for patch in reversed(self._patches):
+            if patch.on_uninstall:
+                patch.on_uninstall()
         sys.meta_path.remove(self._hook)
         self._waiting.clear()
         for slot in reversed(self._slots.values()):
@@ -51,23 +81,78 @@ class Engine:
         self._usage.close()
 
     def choose(self, loop: str | None) -> None:
-        """Say which training loop this process runs."""
+        """Set the training loop that this process runs, and apply its failures to whole patches."""
         self._loop = loop
         for patch in self._patches:
             if why := self._skipped.get((patch.name, loop)):
                 self._skip(patch, why, None)
+        self.compare()
+
+    def compare(self) -> None:
+        """Compare every function that a patch stands in for, as it is now, with the releases'."""
+        self._import_targets(self._loop)
+        targets = dict.fromkeys(name for _, swap in self._in_use() for name in swap.stood_for)
+        edits.import_modules(targets)
+        self.step_aside_for(edits.differing(targets))
+
+    def compare_on_this_rank(self) -> bool:
+        """Compare the functions again during training, and return whether a patch stepped aside.
+
+        This leaves out the patches that are `fixed_once_training`. It also leaves out each swap's
+        own target, because a function that a script assigns there replaces ours, and so does run.
+        """
+        if not self._snapshot.is_stale():
+            return False
+        before, bypassed = len(self.aside), self._bypassed()
+        self.edited.update(edits.differing(bypassed))
+        self._step_aside(patch for patch in self._patches if not patch.fixed_once_training)
+        return len(self.aside) > before
+
+    def step_aside_for(self, edited: Iterable[str]) -> None:
+        self.edited.update(edited)
+        self._step_aside(self._patches)
+
+    def _step_aside(self, patches: Iterable[Patch]) -> None:
+        for patch in patches:
+            if patch.name not in self._forced and (edited := self._edited_under(patch)):
+                why = (
+                    f"stepped aside: {_not_known(edited)}; --hotpath-enable {patch.name} forces it"
+                )
+                skipped = set(self._skipped)
+                self._skip(patch, why, None)
+                self.aside.update(name for name, _ in self._skipped.keys() - skipped)
+        self._snapshot = edits.Snapshot(self._bypassed())
+
+    def _in_use(self, patches: Iterable[Patch] | None = None) -> Iterator[tuple[Patch, Swap]]:
+        for patch in self._patches if patches is None else patches:
+            for swap in patch.swaps:
+                slot = self._slots.get(swap.target)
+                if slot and swap in slot.swaps and swap.loop in (None, self._loop):
+                    yield patch, swap
+
+    def _edited_under(self, patch: Patch) -> list[str]:
+        stood_for = (name for _, swap in self._in_use([patch]) for name in swap.stood_for)
+        return [name for name in dict.fromkeys(stood_for) if name in self.edited]
+
+    def _bypassed(self) -> set[str]:
+        return {
+            name
+            for patch, swap in self._in_use()
+            for name in swap.stood_for
+            if not patch.fixed_once_training and name != swap.target
+        }
 
     def statuses(self) -> list[Status]:
         self._import_targets(self._loop)
         return [self._status(patch) for patch in self._patches]
 
     def failures_under(self, loop: str) -> dict[str, str]:
-        """The patches that choosing that loop would take out, and why."""
+        """Return the patches that cannot apply under that loop, each with the reason."""
         self._import_targets(loop)
         return {name: why for (name, under), why in self._skipped.items() if under == loop}
 
     def _import_targets(self, loop: str | None) -> None:
-        """A target whose module has moved would otherwise be waited for until the job ends."""
+        """Import the modules that swaps still wait for, so that a moved module counts as failed."""
         self._apply_ready()
         for patch in filter(self._may_begin, self._patches):
             for swap in patch.swaps:
@@ -76,7 +161,7 @@ class Engine:
                         importlib.import_module(swap.module)
                     except Exception as error:
                         self._waiting.discard(swap)
-                        why = f"cannot import {swap.module}: {error!r}"
+                        why = _why_no_import(swap.module, error)
                         self._give_up(patch, swap, why, harmless=swap.optional)
         self._apply_ready()
 
@@ -116,7 +201,7 @@ class Engine:
         module = sys.modules[swap.module]
         try:
             swap.check(module)
-            slot = self._slots.get(swap.target) or Slot(module, swap)
+            slot = self._slots.get(swap.target) or Slot(module, swap, self._usage)
             self._stack(slot, sorted([*slot.swaps, swap], key=self._order.__getitem__))
             self._slots[swap.target] = slot
         except (NotNeeded, CannotApply) as why:
@@ -124,14 +209,18 @@ class Engine:
         except Exception as error:
             # We are inside someone's import, where an ImportError might be swallowed.
             self._give_up(patch, swap, f"{swap.target}: {error!r}", harmless=False)
+        else:
+            whole = [name for name in swap.stood_for if self._imported(name.partition(":")[0])]
+            if edited := edits.differing(whole):
+                self.step_aside_for(edited)
 
     def _stack(self, slot: Slot, swaps: list[Swap]) -> None:
         stale = slot.value
-        slot.stack(swaps, self._usage)
+        slot.stack(swaps)
         if slot.aliases and slot.value is not stale:
             for other in self._slots.values():
                 if other is not slot and other.original is stale:
-                    other.rebase(slot.value, self._usage)
+                    other.rebase(slot.value)
 
     def _give_up(self, patch: Patch, swap: Swap, why: str, harmless: bool) -> None:
         if harmless or swap.provides:
@@ -140,13 +229,14 @@ class Engine:
             self._skip(patch, why, None if swap.loop == self._loop else swap.loop)
 
     def _skip(self, patch: Patch, why: str, loop: str | None) -> None:
-        """Take out the patch's swaps for that loop, or with None, all of them."""
+        """Take out the patch's swaps for that loop, or all of its swaps if `loop` is None."""
         self._skipped.setdefault((patch.name, loop), why)
         gone = {swap for swap in patch.swaps if loop in (None, swap.loop)}
         self._waiting -= gone
         for slot in self._slots.values():
             if gone.intersection(slot.swaps):
                 self._stack(slot, [swap for swap in slot.swaps if swap not in gone])
+                slot.retire(gone)
         self._skip_dependants(patch.name, State.SKIPPED, loop)
 
     def _skip_dependants(self, name: str, state: State, loop: str | None) -> None:
@@ -176,6 +266,10 @@ class Engine:
         if not applied:
             state = State.SKIPPED if lost else State.NOT_NEEDED
             return Status(patch, state, self._unapplied[swaps[0]])
+        if edited := self._edited_under(patch):
+            lost.append(f"forced, though {_not_known(edited)}")
+        if edited := edits.edited_in_place(name for swap in applied for name in swap.trusts):
+            lost.append(f"may wait as stock does: {_not_known(edited)}")
         if patch.if_late and any(swap.module in self._imported_before for swap in applied):
             lost.append(patch.if_late)
         if self._loop is None and len(swaps) < len(patch.swaps):

@@ -1,4 +1,4 @@
-"""Which patches the user's flags leave on."""
+"""Works out which patches the user's flags turn off."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ def disabled(patches: Sequence[Patch], settings: Settings) -> dict[str, str]:
     if vital := [name for name in sorted(settings.disable - {"all"}) if by_name[name].essential]:
         raise UsageError(f"{vital[0]} cannot be disabled: Megatron needs it to start")
 
-    # `all` spares what one of our own flags asks for: one can audit or record stock Megatron.
+    # `all` spares the patches that our other flags ask for, so one can audit stock Megatron.
     ours = settings.given & OPTIONS.keys()
     spared = set(enabled)
     for patch in reversed(patches):

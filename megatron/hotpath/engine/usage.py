@@ -1,4 +1,4 @@
-"""Whether a replacement was ever called, at no cost after its first call.
+"""Records whether each replacement was ever called, at no cost after its first call.
 
 A counting wrapper would cost more than some patched functions do. `sys.monitoring` reports a
 code object's first start and then removes itself.
@@ -16,7 +16,7 @@ _UNASSIGNED_TOOL_IDS = (4, 3)  # the others belong to debuggers, coverage and pr
 class Usage:
     def __init__(self) -> None:
         self._watched: dict[int, tuple[CodeType, Swap]] = {}
-        self.called: dict[Swap, bool] = {}  # no entry: cannot be known
+        self.called: dict[Swap, bool] = {}  # a swap has no entry if we cannot tell
         free = (tool for tool in _UNASSIGNED_TOOL_IDS if sys.monitoring.get_tool(tool) is None)
         self._tool = next(free, None)
         if self._tool is not None:

@@ -1,1 +1,1 @@
-"""What a job and the analysis share. Never imports torch."""
+"""The file formats and tables that a job and the analysis share. Nothing here imports torch."""

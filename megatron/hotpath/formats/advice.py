@@ -1,4 +1,4 @@
-"""Advice that several findings give. Each names everything that Megatron needs to accept it."""
+"""Advice that several findings give. Each text names every setting that Megatron needs with it."""
 
 ASYNC_SAVE = (
     "--async-save --use-persistent-ckpt-worker (from Core 0.17 that needs "

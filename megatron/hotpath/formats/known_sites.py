@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from megatron.hotpath.formats.advice import ASYNC_SAVE
+from megatron.hotpath.formats.frames import OUR_THREAD
 
 Cause = Literal["file_io", "host_sync"]
 Frame = tuple[str, str]  # file, function
@@ -19,9 +20,9 @@ class KnownSite:
     files: tuple[str, ...]  # parts of a path; several where Megatron has moved the code
     functions: tuple[str, ...]
     purpose: str
-    patch: str | None  # None: no patch removes it
+    patch: str | None  # the patch that removes the call, if there is one
     otherwise: str = ""  # what to do where there is no patch
-    direct: bool = False  # the function makes the call itself: its callees are other sites
+    direct: bool = False  # match only if the function makes the call itself, and not a callee
 
     @property
     def advice(self) -> str:
@@ -71,10 +72,10 @@ SITES = (
     KnownSite(
         "file_io",
         (_OURS,),
-        ("_write_steps",),
-        "hotpath writes its step record.",
+        (OUR_THREAD, "_write_steps"),  # a trace of hotpath 0.1 has only `_write_steps`
+        "hotpath writes its step record and heartbeats.",
         None,
-        "Nothing to do: it has its own thread.",
+        "Nothing to do: hotpath does that on its own threads.",
     ),
     KnownSite(
         "file_io",
@@ -176,7 +177,7 @@ SITES = (
     KnownSite(
         "host_sync",
         ("dist_signal_handler.py", "utils/sig_utils.py", _OURS),
-        ("signals_received",),
+        ("signals_received", "_signals"),  # the second is the `step-tail` patch's hook
         "With --exit-signal-handler, the ranks' signal flags are read after every step.",
         None,
         "Where a time limit will do, use --exit-duration-in-mins instead.",
@@ -194,7 +195,7 @@ SITES = (
 
 
 def explain(stack: Sequence[Frame], cause: Cause) -> KnownSite | None:
-    """The innermost known site of a stack given outermost first, or None.
+    """Return the innermost known site in a stack, or None. The stack is given outermost first.
 
     One function can be behind both causes (`validate_result` stats a file and waits for the GPU),
     so the caller says which it saw. Paths may be absolute, or shortened as the profiler does.
@@ -213,6 +214,6 @@ def explain(stack: Sequence[Frame], cause: Cause) -> KnownSite | None:
                 return site
         if file.endswith(".py") and "/torch/" not in f"/{file}":  # torch only passes a call on
             direct = False
-        # What a patch still does is not something that the patch would remove.
+        # A call that comes from inside a patch is not one that the patch would remove.
         patched |= _OURS in file
     return None

@@ -1,10 +1,13 @@
-"""The parts of a training step. Every other list of them is derived from this one."""
+"""The phases of a training step, with their NVTX names and their keys in records and reports."""
 
 import enum
 
 
 class Phase(enum.Enum):
-    """In the order of the step record's columns. A dotted value names an NVTX range."""
+    """A part of a step. The members are in the order of the step record's columns.
+
+    A value with dots in it is the name of the phase's NVTX range.
+    """
 
     ITERATION = "megatron.training.training.train.iteration"
     TRAIN_STEP = "megatron.training.training.train_step"
@@ -25,13 +28,13 @@ class Phase(enum.Enum):
 
     @property
     def key(self) -> str:
-        """Its name in records, reports and JSON."""
+        """The phase's name in records, reports and JSON."""
         return self.name.lower()
 
 
-# Those that a job enters and leaves. The step record works out the others' time.
+# The phases that a job enters and leaves. The step record computes the time of the other phases.
 MARKED = tuple(phase for phase in Phase if "." in phase.value)
-# Those that add up to a step. The other two only enclose them.
+# The keys of the phases that add up to a step. ITERATION and TRAIN_STEP only enclose these.
 PHASES = tuple(phase.key for phase in Phase if phase not in (Phase.ITERATION, Phase.TRAIN_STEP))
-# Done now and then, on purpose, and so no part of an ordinary step.
+# The keys of the phases that run only in some steps, and so are no part of an ordinary step.
 OCCASIONAL = (Phase.CHECKPOINT.key, Phase.EVALUATION.key)

@@ -1,4 +1,8 @@
-"""What each rank's watchdog keeps on disk, in `watch/` beside the record. See docs/hangs.md."""
+"""The files that each rank's watchdog keeps in `watch/`, beside the step record.
+
+The main one is the heartbeat, `rank-00000.pulse`. The structs' field names are the stored format,
+and a new field needs a default. docs/hangs.md lists the files.
+"""
 
 import re
 from pathlib import Path
@@ -6,53 +10,70 @@ from typing import Literal
 
 import msgspec
 
-from megatron.hotpath.formats.collectives import Calls
+from megatron.hotpath.formats.collectives import RankCollectives
 from megatron.hotpath.formats.record import Index
 
 FORMAT = 1
 FOLDER = "watch"
-PULSE_NAME = re.compile(r"rank-(\d+)\.pulse")
-BEAT_SECONDS = 2.5
-START_UP, SHUTDOWN = "start-up", "shutdown"  # phases, beside those of a step
+HEARTBEAT_FILE = re.compile(r"rank-(\d+)\.pulse")
+HEARTBEAT_SECONDS = 2.5
+_MEGATRONS_TIMEOUT_SECONDS = 600
+START_UP, SHUTDOWN = "start-up", "shutdown"  # the phases before and after the training loop
+
+# "nan" stands for Inf too. hotpath 0.1 stored no kind, so its failures all read as "error".
+type FailureKind = Literal["error", "gpu_memory", "host_memory", "nan"]
 
 
 def file_of(folder: Path, rank: int, kind: Literal["pulse", "stacks", "slow"]) -> Path:
     return folder / f"rank-{rank:05d}.{kind}"
 
 
-class Child(msgspec.Struct, omit_defaults=True):
+class ChildProcess(msgspec.Struct, omit_defaults=True):
+    """A child of a rank, such as a data loader's worker or a checkpoint writer."""
+
     pid: int
     name: str
     state: str
-    stack: list[str] = []  # only of one that multiprocessing forked, and that answered
+    stack: list[str] = []  # empty unless multiprocessing forked the child, and it answered
 
 
-class Stream(msgspec.Struct):
-    """How far the GPU has come, when it is behind the host."""
+class GpuPosition(msgspec.Struct):
+    """How far the GPU has got in the step, when it is behind the host."""
 
     phase: str
-    passes: int  # phases that it has begun in this step
-    waiting: bool  # for other ranks
+    passes: int  # how many phases the GPU has begun in this step
+    waiting: bool  # the GPU is waiting for other ranks
 
 
-class Stall(msgspec.Struct, omit_defaults=True):
+class StallSnapshot(msgspec.Struct, omit_defaults=True):
+    """A rank's threads, children and collectives, taken in a stall or for `capture stacks`."""
+
     threads: dict[str, list[str]] = {}
-    children: list[Child] = []
-    calls: Calls | None = None  # None where the flight recorder is off
-    stream: Stream | None = None
+    children: list[ChildProcess] = []
+    calls: RankCollectives | None = None  # None where the flight recorder is off
+    stream: GpuPosition | None = None
+    # The rank has begun a call since the previous snapshot, or this is the first.
+    moving: bool = False
 
 
 class Failure(msgspec.Struct):
+    """The exception that a rank raised."""
+
     text: str
     step: int
     phase: str
     time: float
     stack: list[str]
-    secondary: bool  # an error of communication, which another rank's end would explain
+    secondary: bool  # another rank's failure would explain it, as with a communication error
+    # A `FailureKind`, stored as any text so that a kind from a later version can be read.
+    kind: str = "error"
 
 
-class Pulse(msgspec.Struct, kw_only=True):
-    """One line, written over the last every few seconds. Durations are by the rank's own clock."""
+class Heartbeat(msgspec.Struct, kw_only=True):
+    """A rank's state: one line of JSON, which the rank overwrites every `HEARTBEAT_SECONDS`.
+
+    Durations are measured by the rank's own clock, so the nodes' clocks need not agree.
+    """
 
     format: int = FORMAT
     attempt: str
@@ -64,32 +85,42 @@ class Pulse(msgspec.Struct, kw_only=True):
     started: float  # Unix time
     time: float
     beat: int = 0
-    joined: bool = False  # it has met the other ranks
-    step: int = 0  # under way, or last begun
+    joined: bool = False  # torch.distributed is initialised
+    step: int = 0  # the step under way, or the last one begun
     steps_done: int = 0  # in this attempt
-    step_seconds: float | None = None  # usually
+    step_seconds: float | None = None  # the median of recent ordinary steps
     phase: str = START_UP
-    ordinary: bool = False  # in a part of a step whose length is known
-    idle_seconds: float = 0  # since its last progress
-    quiet_seconds: float = 0  # since it last made progress, computed or waited for a disk
-    limit_seconds: float
-    limit_given: bool = False  # by --hotpath-hang-seconds
-    waiting: bool = False  # its host is in a call that waits for other ranks or for the GPU
+    ordinary: bool = False  # the rank is in a part of a step whose usual length is known
+    idle_seconds: float = 0  # since the rank's last progress
+    quiet_seconds: float = 0  # since the rank last made progress, computed or waited for a disk
+    awaits_file: bool = False  # the rank waits for a file, and shows no other sign of work
+    between_steps: bool = False  # outside `train_step`, as in a callback
+    limit_seconds: float  # this long without progress is a stall
+    limit_given: bool = False  # the user passed --hotpath-hang-seconds
+    # That flag's value, or else Megatron's distributed timeout.
+    timeout_seconds: float | None = None
+    waiting: bool = False  # the host is in a call that waits for other ranks or for the GPU
     stack: list[str] = []
-    stall: Stall | None = None
+    stall: StallSnapshot | None = None
     failure: Failure | None = None
     ending: Literal["finished", "exception", "signal", "exit"] | None = None
     exit_code: int | None = None  # if Megatron's loop chose one
 
+    @property
+    def hang_seconds(self) -> float:
+        """The timeout after which a stall counts as a hang."""
+        usual = self.limit_seconds if self.limit_given else _MEGATRONS_TIMEOUT_SECONDS
+        return self.timeout_seconds or usual
+
 
 class SlowStep(msgspec.Struct, kw_only=True):
-    """A line of a rank's `.slow` file: where it was while a step ran over."""
+    """A line of a rank's `.slow` file: where the rank was while a step took longer than usual."""
 
     format: int = FORMAT
     step: int
     time: float
-    extra_ms: float  # over its usual step
+    extra_ms: float  # how much longer than the rank's usual step
     phase: str
     samples: int
-    matching: int  # of those, how many were in this stack's function
+    matching: int  # how many of the samples were in this stack's function
     stack: list[str]

@@ -26,7 +26,7 @@ def file_name(rank: int) -> str:
 
 
 class Counts(NamedTuple):
-    """What happened during one step."""
+    """A rank's counters for one step."""
 
     microbatches: int = 0
     gc_pauses: int = 0
@@ -43,13 +43,14 @@ class Counts(NamedTuple):
     write_bytes: int = 0
     write_calls: int = 0
     dirtied_bytes: int = 0  # written to files, not to pipes or sockets
-    tokens: int = 0  # of the whole job
-    mega_operations: int = 0  # likewise
+    tokens: int = 0  # in the whole job's step
+    mega_operations: int = 0  # in the whole job's step
     allocated_bytes: int = 0  # the peak so far
-    reserved_bytes: int = 0  # likewise
+    reserved_bytes: int = 0  # the peak so far
     other_gpu_bytes: int = 0  # in use, but not by torch's allocator
-    starved_us: int = 0  # in passes at whose end the GPU had nothing queued
-    sampled_passes: int = 0  # in which waits inside a tensor or expert group were timed on a GPU
+    starved_us: int = 0  # the time in passes at whose end the GPU had nothing queued
+    # Passes whose waits inside a tensor or expert group were timed on a GPU.
+    sampled_passes: int = 0
     sampled_wait_us: int = 0
 
 
@@ -58,11 +59,13 @@ COUNTS_OF_FORMAT_1 = COUNTS[: COUNTS.index("cpu_us")]
 
 
 class Start(msgspec.Struct, tag="start", tag_field="kind", kw_only=True):
+    """The line that opens an attempt (one start of a job): the rank and the job's setup."""
+
     format: int = FORMAT
     time: float
-    launched: float | None = None  # when its process began
-    job: str = ""  # alike on all ranks of an attempt, from the launcher's variables
-    mark: int | None = None  # on each of its steps too, in case two jobs write to one file
+    launched: float | None = None  # when the rank's process began
+    job: str = ""  # the same on all ranks of an attempt; from the launcher's variables
+    mark: int | None = None  # repeated in each `Step`, in case two jobs write to one file
     first_step: Amount
     rank: Index
     world_size: Index
@@ -81,8 +84,8 @@ class Start(msgspec.Struct, tag="start", tag_field="kind", kw_only=True):
     gpu: str = ""
     gpu_bytes: Amount | None = None
     gpu_node: Index | None = None  # its GPU's NUMA node
-    cpu_nodes: tuple[Index, ...] = ()  # the NUMA nodes that it may run on
-    cpus: str = ""  # and the cores, as in 0-7,64-71
+    cpu_nodes: tuple[Index, ...] = ()  # the NUMA nodes that the rank may run on
+    cpus: str = ""  # the cores that the rank may run on, as in 0-7,64-71
     versions: dict[str, str] = {}
     environment: dict[str, str] = {}
     settings: dict[str, Setting] = {}  # Megatron's, on rank 0 only
@@ -92,10 +95,13 @@ class Start(msgspec.Struct, tag="start", tag_field="kind", kw_only=True):
 
 
 class Passes(msgspec.Struct, omit_defaults=True, gc=False):
-    """One figure for each microbatch of the first chunk, then for each of the next, and so on."""
+    """The times of a step's forward passes, or of its backward passes.
+
+    Each array has the first chunk's microbatches, then the next chunk's, and so on.
+    """
 
     us: Amounts
-    wait_us: Amounts = ()  # the part of that spent waiting for other ranks; absent if none
+    wait_us: Amounts = ()  # the part of `us` spent waiting for other ranks; absent if none
     before_us: Amounts = ()  # the wait for another stage since the pass before
 
 
@@ -109,5 +115,5 @@ class Step(msgspec.Struct, tag="step", tag_field="kind", omit_defaults=True, gc=
     device_wait_us: Amounts | None = None
     forward: Passes | None = None  # in device time, where there is any
     backward: Passes | None = None
-    watched: str = ""  # by an audit, a profiler or the like, which slows it
+    watched: str = ""  # the monitor that slowed this step, such as an audit or a profiler
     mark: int | None = None

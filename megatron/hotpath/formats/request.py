@@ -1,4 +1,7 @@
-"""A request for a capture, and each rank's answer. A request names no code and no path."""
+"""The request that `hotpath capture` writes, and each rank's answer.
+
+A request holds only a kind and numbers, so it cannot make a job run code or write to a given path.
+"""
 
 import os
 import stat
@@ -7,12 +10,12 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from megatron.hotpath.formats.pulse import BEAT_SECONDS, Stall
+from megatron.hotpath.formats.pulse import HEARTBEAT_SECONDS, StallSnapshot
 from megatron.hotpath.formats.record import Amount, Index
 
 FORMAT = 1
 FILE_NAME = "request"  # in `watch/`
-POLL_SECONDS = 2 * BEAT_SECONDS
+POLL_SECONDS = 2 * HEARTBEAT_SECONDS
 MOST_STEPS = 100
 _MOST_BYTES = 8 << 20
 
@@ -25,15 +28,17 @@ class Request(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     kind: Kind
     first_step: Amount
     steps: Annotated[int, msgspec.Meta(ge=1, le=MOST_STEPS)]
-    ranks: list[Index] = []  # none means all
+    ranks: list[Index] = []  # empty for all ranks
 
 
 class Module(msgspec.Struct):
+    """The time and memory of one part of one layer, such as its attention."""
+
     layer: int  # from 1; 0 is what lies outside the layers
     part: str
-    forward_ms: float  # in a step
+    forward_ms: float  # per step
     backward_ms: float
-    activation_bytes: int  # that its forward pass left in use, for one microbatch
+    activation_bytes: int  # what the forward pass left allocated, for one microbatch
 
 
 class Answer(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -41,14 +46,16 @@ class Answer(msgspec.Struct, kw_only=True, omit_defaults=True):
     rank: Index
     step: int
     phase: str = ""
-    refusal: str = ""
+    refusal: str = ""  # why the rank did not take the capture
     stack: list[str] = []
-    stall: Stall | None = None
+    stall: StallSnapshot | None = None
     audit: list[str] = []
+    audit_digest: str = ""  # equal on ranks whose audits found the same call sites
     modules: list[Module] = []
 
 
 def results_of(directory: Path, request: Request) -> Path:
+    """Return the folder that holds the answers to a request."""
     return directory / "captures" / f"{request.number}-{request.kind}"
 
 
@@ -57,7 +64,11 @@ def answer_file(results: Path, rank: int) -> Path:
 
 
 def read(path: Path, known: bytes) -> bytes:
-    """The file's bytes. If they are not `known`, raises PermissionError unless only we write it."""
+    """Return the request file's bytes.
+
+    Raises PermissionError if another user could have written the file. That check is skipped while
+    the bytes equal `known`, which saves a metadata call in each poll.
+    """
     fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
         data = os.pread(fd, len(known) + 1, 0)

@@ -3,8 +3,13 @@
 from typing import NamedTuple
 
 
+class ScheduledPass(NamedTuple):
+    backward: bool
+    place: int
+
+
 class Schedule(NamedTuple):
-    """A pass is known by its place: chunk * microbatches + microbatch."""
+    """A pipeline's shape. A pass is identified by its place: chunk * microbatches + microbatch."""
 
     stages: int
     microbatches: int
@@ -13,11 +18,11 @@ class Schedule(NamedTuple):
 
     @property
     def passes(self) -> int:
-        """In each direction, on each stage."""
+        """How many forward passes each stage runs in a step. It runs as many backward ones."""
         return self.microbatches * self.chunks
 
     def places(self, *, backward: bool) -> list[int]:
-        """In the order in which they run. Backward takes the chunks from last to first."""
+        """Return one direction's places in running order. Backward takes the last chunk first."""
         count, group = self.microbatches, self.chunk_group or self.stages
         chunks = range(self.chunks)[:: -1 if backward else 1]
         return [
@@ -27,8 +32,8 @@ class Schedule(NamedTuple):
             for microbatch in range(first, min(first + group, count))
         ]
 
-    def order(self, stage: int) -> list[tuple[bool, int]]:
-        """Whether each of the stage's passes is a backward one, and its place."""
+    def order(self, stage: int) -> list[ScheduledPass]:
+        """Return all of a stage's passes in running order."""
         ahead = self.stages - 1 - stage
         if self.chunks > 1:
             ahead = 2 * ahead + (self.chunks - 1) * (self.chunk_group or self.stages)
@@ -38,4 +43,4 @@ class Schedule(NamedTuple):
             for backward in (False, True)
             for index, place in enumerate(self.places(backward=backward))
         ]
-        return [(backward, place) for (_, backward), place in sorted(turns)]
+        return [ScheduledPass(backward, place) for (_, backward), place in sorted(turns)]

@@ -1,4 +1,4 @@
-"""GPT pretraining on patched Megatron Core 0.18 or later, with upstream's flags."""
+"""Pretrain a GPT on patched Megatron Core 0.18 or later, with upstream's flags."""
 
 import importlib.util
 import time
@@ -12,7 +12,7 @@ def main() -> None:
     started = time.time()
     install()
 
-    from megatron.hotpath.job.hosts.common.startup import stop_without_a_device
+    from megatron.hotpath.job.patches.startup.patch import stop_without_a_device
 
     stop_without_a_device()
     if importlib.util.find_spec("megatron.training") is not None:

@@ -1,4 +1,4 @@
-"""`torchrun ... -m megatron.hotpath.gpt <Megatron flags>`"""
+"""Pretrain a GPT: `torchrun ... -m megatron.hotpath.gpt <Megatron flags>`."""
 
 from megatron.hotpath.gpt import main
 

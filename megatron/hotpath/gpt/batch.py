@@ -1,4 +1,4 @@
-"""One microbatch, from the loader to this rank's share of it on the device."""
+"""Take one microbatch from the data loader, and put this rank's share of it on the device."""
 
 import collections
 import inspect
@@ -10,12 +10,15 @@ from megatron.core import utils
 from megatron.training import get_args
 from megatron.training.utils import is_first_or_last_pipeline_stage
 
-# A blend adds `dataset_id`, which has no sequence to split.
+# A blended dataset also gives `dataset_id`. It is left out: it has no sequence dimension to split.
 _KEYS = ("tokens", "position_ids", "attention_mask", "labels", "loss_mask")
 
 
 def _unused_modes(function: Callable[..., Any]) -> dict[str, bool]:
-    """Packed sequences and varying context-parallel sizes, under each Core's names for them."""
+    """Return the arguments that turn off packed sequences and dynamic context parallelism.
+
+    Their names differ between Cores, so they are looked up in the signature of `function`.
+    """
     names = {"is_sft", "has_cu_seqlens", "is_hybrid_cp", "dynamic_cp"}
     return dict.fromkeys(names.intersection(inspect.signature(function).parameters), False)
 
@@ -25,14 +28,14 @@ _CONTEXT_MODES = _unused_modes(utils.get_batch_on_this_cp_rank)
 
 
 def get_batch(loader: Iterator[dict[str, Any]], vp_stage: int | None) -> dict[str, Any]:
-    """What this rank has no use for is None."""
+    """Return the next microbatch. A tensor that this rank does not need is None."""
     batch: dict[str, Any] = collections.defaultdict(lambda: None)
     if not is_first_or_last_pipeline_stage(vp_stage):
         return batch
     args = get_args()
     tp_rank = state.get_tensor_model_parallel_rank()
     if tp_rank == 0:
-        # Into a new dict: the rerun state machine keeps the loader's, to replay the step.
+        # Leave the loader's dict unchanged: the rerun state machine keeps it to replay the step.
         loaded = next(loader)
         batch |= {key: loaded[key].cuda(non_blocking=True) for key in _KEYS if key in loaded}
     if args.tensor_model_parallel_size > 1:

@@ -1,4 +1,4 @@
-"""Mock, single and blended GPT datasets, built by Megatron from its own flags."""
+"""Build mock, single and blended GPT datasets with Megatron's builder, from Megatron's flags."""
 
 import dataclasses
 import json
@@ -13,7 +13,7 @@ from megatron.training import get_args, get_tokenizer, utils
 from megatron.hotpath.base import console
 from megatron.hotpath.base.errors import UsageError
 
-# Config fields whose flag goes by another name. The others are matched by name.
+# The config fields whose names differ in `args`. Every other field has the same name there.
 _FLAG_OF = {
     "random_seed": "seed",
     "sequence_length": "seq_length",
@@ -38,7 +38,7 @@ def _config(args: Any) -> gpt_dataset.GPTDatasetConfig:
 
 
 def _stop_if_files_are_missing(config: gpt_dataset.GPTDatasetConfig) -> None:
-    """Megatron's own assertion does not say which file. Rank 0 alone looks: blends can be long."""
+    """Stop the job and name a missing .bin or .idx file, which Megatron's assertion does not."""
     for blend in filter(None, [config.blend, *(config.blend_per_split or [])]):
         for path in (f"{prefix}.{ending}" for prefix in blend[0] for ending in ("idx", "bin")):
             if "://" not in path and not Path(path).is_file():
@@ -49,16 +49,16 @@ def _stop_if_files_are_missing(config: gpt_dataset.GPTDatasetConfig) -> None:
 def build_datasets(sizes: list[int | None], vp_stage: int | None = None) -> list[Any]:
     args = get_args()
     config = _config(args)
-    if args.rank == 0:
+    if args.rank == 0:  # one rank is enough, and a blend can have many files
         _stop_if_files_are_missing(config)
 
     def reads_data() -> bool:
-        leads = parallel_state.get_tensor_model_parallel_rank() == 0
-        return leads and bool(utils.is_first_or_last_pipeline_stage(vp_stage))
+        first_in_tp_group = parallel_state.get_tensor_model_parallel_rank() == 0
+        return first_in_tp_group and bool(utils.is_first_or_last_pipeline_stage(vp_stage))
 
     kind = gpt_dataset.MockGPTDataset if args.mock_data else gpt_dataset.GPTDataset
     return list(BlendedMegatronDatasetBuilder(kind, sizes, reads_data, config).build())
 
 
-# Tells Megatron to call this on every rank: the builder has barriers.
+# Megatron must call `build_datasets` on every rank, because the builder has barriers.
 build_datasets.is_distributed = True  # type: ignore[attr-defined]

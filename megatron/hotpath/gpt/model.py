@@ -1,4 +1,4 @@
-"""The GPT model for Core 0.18, which leaves building it to the script."""
+"""Build the GPT model on Core 0.18. Later Cores build it themselves."""
 
 import inspect
 from collections.abc import Callable
@@ -10,25 +10,28 @@ from megatron.training import arguments, get_args
 
 
 def _options(function: Callable[..., Any], source: Any) -> dict[str, Any]:
-    """Megatron gives a setting the same name in its args, its configs and its functions."""
+    """Return the attributes of `source` that `function` has parameters for.
+
+    Megatron gives a setting the same name in its args, its configs and its functions.
+    """
     names = inspect.signature(function).parameters
     return {name: getattr(source, name) for name in names if hasattr(source, name)}
 
 
-def _layers(args: Any, config: Any, vp_stage: int | None) -> Any:
+def _layer_spec(args: Any, config: Any, vp_stage: int | None) -> Any:
     if args.spec is not None:
         return import_module(args.spec)
-    engine = config.transformer_impl == "transformer_engine"
+    use_te = config.transformer_impl == "transformer_engine"
     if config.num_moe_experts:
         block = gpt_layer_specs.get_gpt_decoder_block_spec
-        return block(config, engine, config.normalization, config.qk_l2_norm, vp_stage=vp_stage)
+        return block(config, use_te, config.normalization, config.qk_l2_norm, vp_stage=vp_stage)
     build = {
         "transformer_engine": gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec,
         "inference_optimized": gpt_layer_specs.get_gpt_layer_with_inference_spec,
         "local": gpt_layer_specs.get_gpt_layer_local_spec,
     }[config.transformer_impl]
     options = _options(build, config)
-    options.pop("fp8", None)  # deprecated there; the layers read it from the config
+    options.pop("fp8", None)  # the parameter is deprecated; the layers read it from the config
     return build(**options)
 
 
@@ -43,7 +46,7 @@ def build_model(config: Any = None, vp_stage: int | None = None, **placement: An
     )
     return GPTModel(
         config,
-        _layers(args, config, vp_stage),
+        _layer_spec(args, config, vp_stage),
         args.padded_vocab_size,
         args.max_position_embeddings,
         share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,

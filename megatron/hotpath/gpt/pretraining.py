@@ -1,4 +1,4 @@
-"""Hands our model, data and forward step to Megatron's `pretrain`."""
+"""Pass our model, datasets and forward step to Megatron's `pretrain`."""
 
 import argparse
 import time
@@ -55,7 +55,7 @@ def _refuse(flags: list[str]) -> None:
         )
 
 
-_destinations: dict[str, str] = {}  # each such flag's name in `args`, which Cores have changed
+_destinations: dict[str, str] = {}  # each unimplemented flag's name in `args`, which varies by Core
 
 
 def _unimplemented(args: Any) -> list[str]:
@@ -63,7 +63,10 @@ def _unimplemented(args: Any) -> list[str]:
 
 
 def _refuse_before_validation(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    """Validation would first send the user after that mode's other flags."""
+    """Stop the job if it has a flag that this script does not implement.
+
+    Megatron's validation comes later, and would first ask for the other flags of that feature.
+    """
     known = parser._option_string_actions
     _destinations.update({flag: known[flag].dest for flag in _NOT_IMPLEMENTED if flag in known})
     args, unknown = parser.parse_known_args()
@@ -77,7 +80,7 @@ def _embedding_ranks(stages: list[int]) -> list[int]:
 
 
 def run_config(args: Any) -> Any:
-    """With the start-up that each Core leaves to the script."""
+    """Build the config for `pretrain`, and do the start-up that this Core leaves to the script."""
     models = [argument_utils.gpt_config_from_args(args)] if _BUILDS_MODEL else []
     data = {}
     if hasattr(argument_utils, "gpt_data_config_from_args"):  # from Core 0.21
@@ -85,7 +88,7 @@ def run_config(args: Any) -> Any:
     config = argument_utils.pretrain_cfg_container_from_args(args, *models, **data)
     if hasattr(global_vars, "set_run_config"):  # from Core 0.20
         global_vars.set_run_config(config)
-        if not hasattr(initialize, "initialize_runtime_services"):  # Core 0.21 calls it there
+        if not hasattr(initialize, "initialize_runtime_services"):  # Core 0.21 calls it itself
             global_vars.initialize_runtime_services(args, training=True)
             argument_utils.resolve_tokenizer_vocab_size(config, args.padded_vocab_size)
     return config
@@ -97,7 +100,7 @@ def pretrain_gpt(started: float) -> None:
     args = arguments.parse_and_validate_args(
         _refuse_before_validation, args_defaults={"tokenizer_type": "GPT2BPETokenizer"}
     )
-    _refuse(_unimplemented(args))  # --use-checkpoint-args can bring more
+    _refuse(_unimplemented(args))  # --use-checkpoint-args can turn such a feature on
 
     pretrain(
         run_config(args),

@@ -1,4 +1,4 @@
-"""The forward step and the loss."""
+"""Run the forward step, and compute and check the loss."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -11,14 +11,14 @@ from megatron.training import get_args, get_timers
 
 from megatron.hotpath.gpt.batch import get_batch
 
-# A check's message is part of its identity in a checkpoint. These equal upstream's script's, so
-# either script can finish a diagnosis that the other began.
+# The rerun state machine identifies a check in a checkpoint partly by its message. These messages
+# are the same as in upstream's script, so either script can finish a rerun that the other began.
 _FINITE_CHECKS = tuple(
     (test, f"found {kind} in local forward loss calculation")
     for kind, test in (("NaN", torch.isnan), ("Inf", torch.isinf))
 )
 _SPIKE_MESSAGE = "Spiky loss"
-_SPIKE_FACTOR = 10  # where Megatron has no flag for it
+_SPIKE_FACTOR = 10  # for Cores that have no --spiky-loss-factor
 
 _stragglers = StragglerDetector()  # a singleton, idle without --log-straggler
 
@@ -37,7 +37,7 @@ def _check(loss: torch.Tensor) -> None:
 def masked_loss(
     mask: torch.Tensor, per_token: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]:
-    """The summed loss, the number of tokens, and both again for the log."""
+    """Return what the schedule expects: the summed loss, the token count, and a log entry."""
     weights = mask.flatten().float()
     total = (per_token.flatten().float() * weights).sum()
     tokens = weights.sum()
@@ -54,7 +54,7 @@ def forward_step(
         batch = get_batch(loader, get_attr_wrapped_model(model, "vp_stage"))
     timer.stop()
 
-    # The schedule that overlaps expert communication wants a plan to run, not a result.
+    # The schedule that overlaps expert communication takes a plan of the forward pass, and runs it.
     run = model.build_schedule_plan if return_schedule_plan else model
     inputs = batch["tokens"], batch["position_ids"], batch["attention_mask"]
     with _stragglers:

@@ -1,103 +1,73 @@
-"""Every patch. Where two share a target, the later one wraps the earlier."""
+"""Every patch, in order. Where two change the same function, the later one runs outside."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
-
-from megatron.hotpath.engine import Patch, Swap
-from megatron.hotpath.job.hosts.bridge import Bridge
-from megatron.hotpath.job.hosts.common import (
-    audit,
-    late_logging,
-    profiler,
-    stack_room,
-    startup,
-    steady_gc,
-    time_limit,
-)
-from megatron.hotpath.job.hosts.common import nvtx_ranges as loop_ranges
-from megatron.hotpath.job.hosts.common import step_phases as loop_phases
-from megatron.hotpath.job.hosts.common import step_record as loop_record
-from megatron.hotpath.job.hosts.common import step_tail as loop_tail
-from megatron.hotpath.job.hosts.common import timers as loop_timers
-from megatron.hotpath.job.hosts.common import watchdog as loop_watchdog
-from megatron.hotpath.job.hosts.host import Host
-from megatron.hotpath.job.hosts.megatron_lm import MegatronLM, config_cache, local_layers
-from megatron.hotpath.job.patches import (
-    call_info,
+from megatron.hotpath.job.loops import phases
+from megatron.hotpath.job.monitors.audit import patch as audit
+from megatron.hotpath.job.monitors.capture import patch as capture
+from megatron.hotpath.job.monitors.nvtx import nvtx_decorator, nvtx_names, nvtx_ranges
+from megatron.hotpath.job.monitors.profiler import patch as profiler
+from megatron.hotpath.job.monitors.record import patch as record
+from megatron.hotpath.job.monitors.timers import patch as timers
+from megatron.hotpath.job.monitors.watchdog import patch as watchdog
+from megatron.hotpath.job.patches.batch import (
     causal_mask,
-    dataset_helpers,
-    deferred_checks,
-    grad_norm,
-    graph_checks,
-    nvtx_decorator,
-    nvtx_names,
-    nvtx_ranges,
+    config_cache,
     one_broadcast,
-    optimizer_resume,
-    pipeline_waits,
     random_reads,
-    step_phases,
-    step_record,
-    step_tail,
-    timers,
-    watchdog,
 )
+from megatron.hotpath.job.patches.checks import call_info, deferred_checks, graph_checks
 from megatron.hotpath.job.patches.eager import (
     fusions,
     param_hooks,
     qkv_layout,
     rng_fork,
     rope_tables,
+    stack_room,
+    steady_gc,
 )
-from megatron.hotpath.job.step import callers
-
-HOSTS = (MegatronLM(), Bridge())
-callers.loops.update({host.functions.train: host.onlooker for host in HOSTS})
-callers.steps.update(host.functions.train_step for host in HOSTS)
-
-
-def for_hosts(patch: Patch, common: Callable[[Host], Sequence[Swap]] = lambda host: ()) -> Patch:
-    """The patch with what it changes in any training loop, and in each host's alone."""
-    added = [
-        dataclasses.replace(swap, loop=host.loop)
-        for host in HOSTS
-        for swap in (*host.swaps().get(patch.name, ()), *common(host))
-    ]
-    return dataclasses.replace(patch, swaps=(*patch.swaps, *added))
-
+from megatron.hotpath.job.patches.startup import dataset_helpers, local_layers, optimizer_resume
+from megatron.hotpath.job.patches.startup import patch as startup
+from megatron.hotpath.job.patches.waits import (
+    ddp_stream,
+    grad_norm,
+    late_logging,
+    pipeline_waits,
+    step_tail,
+    time_limit,
+)
 
 PATCHES = (
     dataset_helpers.PATCH,
-    for_hosts(local_layers.PATCH),
+    local_layers.PATCH,
     optimizer_resume.PATCH,
     call_info.PATCH,
     nvtx_names.PATCH,
     nvtx_decorator.PATCH,
     deferred_checks.PATCH,
-    for_hosts(graph_checks.PATCH),
-    for_hosts(step_tail.PATCH, loop_tail.swaps),
-    for_hosts(late_logging.PATCH, late_logging.swaps),
-    for_hosts(time_limit.PATCH, time_limit.swaps),
-    for_hosts(pipeline_waits.PATCH),
-    for_hosts(causal_mask.PATCH),
+    graph_checks.PATCH,
+    step_tail.PATCH,
+    late_logging.PATCH,
+    time_limit.PATCH,
+    pipeline_waits.PATCH,
+    causal_mask.PATCH,
     one_broadcast.PATCH,
-    for_hosts(stack_room.PATCH, stack_room.swaps),
+    stack_room.PATCH,
+    ddp_stream.PATCH,
     param_hooks.PATCH,
     fusions.PATCH,
     rng_fork.PATCH,
     qkv_layout.PATCH,
-    rope_tables.PATCH,
-    for_hosts(timers.PATCH, loop_timers.swaps),
-    for_hosts(step_phases.PATCH, loop_phases.swaps),
+    timers.PATCH,
+    phases.PATCH,
     # These build on the phases.
+    rope_tables.PATCH,
     grad_norm.PATCH,
-    for_hosts(config_cache.PATCH),
-    for_hosts(nvtx_ranges.PATCH, loop_ranges.swaps),
-    for_hosts(step_record.PATCH, loop_record.swaps),
-    for_hosts(audit.PATCH, audit.swaps),
-    for_hosts(profiler.PATCH, profiler.swaps),
-    for_hosts(steady_gc.PATCH, steady_gc.swaps),
-    for_hosts(watchdog.PATCH, loop_watchdog.swaps),
+    config_cache.PATCH,
+    nvtx_ranges.PATCH,
+    record.PATCH,
+    audit.PATCH,
+    profiler.PATCH,
+    steady_gc.PATCH,
+    watchdog.PATCH.extended_by(capture.SWAPS),
     random_reads.PATCH,
-    for_hosts(startup.patch(HOSTS), startup.swaps),
+    startup.PATCH,  # last, so that patches step aside before any of their hooks on `train` runs
 )

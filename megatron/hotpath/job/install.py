@@ -6,8 +6,7 @@ import sys
 from megatron.hotpath.base import console, settings
 from megatron.hotpath.base.errors import HotpathError
 from megatron.hotpath.engine import Engine, current, selection
-from megatron.hotpath.job import cpu
-from megatron.hotpath.job.hosts.common import banner
+from megatron.hotpath.job.patches import cpu
 
 
 def install() -> None:
@@ -21,28 +20,22 @@ def install() -> None:
     try:
         chosen, rest = settings.parse(sys.argv[1:], os.environ)
         device = [cpu.prepare()] if chosen.device == "cpu" else []
-        # Only now, because these import torch, and the CPU mode must hide the GPUs first.
+        # The catalog imports torch, so the CPU mode must have hidden the GPUs first.
         from megatron.hotpath.job import catalog
-        from megatron.hotpath.job.hosts.megatron_lm import local_layers
 
-        patches = [*catalog.PATCHES, *map(catalog.for_hosts, device)]
+        patches = [*catalog.PATCHES, *device]
         off = selection.disabled(patches, chosen)
     except HotpathError as error:
         console.stop(error)
     sys.argv[1:] = rest
     settings.current = chosen
-    local_layers.silence_fallback_warnings()
-    current.engine = Engine(patches, off)
+    current.engine = Engine(patches, off, forced=chosen.enable)
     current.engine.install()
 
 
 def uninstall() -> None:
     """Put every original back. Call it between steps, not inside one."""
     if current.engine is not None:
-        from megatron.hotpath.job.hosts.common import watchdog
-
-        watchdog.stop()
         current.engine.uninstall()
         current.engine = None
-        banner.forget()
         settings.current = settings.Settings()

@@ -1,1 +1,4 @@
-"""Whether a job is alive, and who holds it up. Both the commands and the job's own log ask."""
+"""Decides whether a job is alive, and which ranks hold it up.
+
+Both the commands and the watchdog inside a job use this package.
+"""

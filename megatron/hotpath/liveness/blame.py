@@ -1,4 +1,4 @@
-"""From who waits for whom, to the ranks that wait for nobody."""
+"""Finds the ranks that hold a job up, from which rank waits for which."""
 
 import collections
 from collections.abc import Callable, Iterable, Mapping
@@ -6,33 +6,46 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from megatron.hotpath.base.text import name_numbers
-from megatron.hotpath.formats.collectives import Call, Calls
-from megatron.hotpath.formats.pulse import Stream
+from megatron.hotpath.formats.collectives import PendingCall, RankCollectives
+from megatron.hotpath.formats.pulse import GpuPosition
 
 
-class Standing(NamedTuple):
+class RankState(NamedTuple):
     """What is known of one rank. A flight recorder's dump has only `calls`."""
 
-    calls: Calls | None
-    waiting: bool | None = None  # its host, by its stack
-    stream: Stream | None = None
+    calls: RankCollectives | None
+    waiting: bool | None = None  # whether its stack shows a wait for other ranks or for the GPU
+    stream: GpuPosition | None = None
     stage: int = 0
+    moving: bool = False  # the rank may have begun more calls since `calls` was taken
+
+    @property
+    def waits_for_nothing(self) -> bool:
+        """Whether the rank is known to wait neither for another rank nor for its GPU."""
+        return self.waiting is False and not self.stream and not (self.calls and self.calls.pending)
 
 
 @dataclass
 class Blame:
-    ranks: set[int]  # empty if it cannot be told
+    """The ranks that hold a job up, and the evidence for that."""
+
+    ranks: set[int]  # empty if the evidence names no rank
     evidence: str
-    certain: bool = False  # others wait for them, so this is not merely slow
-    collectives: dict[int, str] = field(default_factory=dict)  # what each is awaited in, or is in
-    stacks: dict[int, list[str]] = field(default_factory=dict)  # if not where it is now
+    certain: bool = False  # other ranks wait for these ranks, so the job is not merely slow
+    # For each rank, the collective that it holds up.
+    collectives: dict[int, str] = field(default_factory=dict)
+    # For each rank, the stack of the faulty call, if the rank has moved on.
+    stacks: dict[int, list[str]] = field(default_factory=dict)
+    deadlock: bool = False  # the ranks provably wait for each other
 
 
-class _Waits:
-    def __init__(self, calls: Mapping[int, Calls]) -> None:
+class _WaitGraph:
+    """Which ranks wait for which, from their unfinished collectives and transfers."""
+
+    def __init__(self, calls: Mapping[int, RankCollectives]) -> None:
         self.calls = calls
         self.members: dict[str, list[int]] = collections.defaultdict(list)
-        self.begun: dict[tuple[str, int], dict[int, Call]] = collections.defaultdict(dict)
+        self.begun: dict[tuple[str, int], dict[int, PendingCall]] = collections.defaultdict(dict)
         for rank, own in calls.items():
             for name in own.groups:
                 self.members[name].append(rank)
@@ -40,61 +53,76 @@ class _Waits:
                 if call.number is not None:
                     self.begun[call.group, call.number][rank] = call
 
-        self.awaited: dict[int, str] = {}  # by whom and in what, for the first call that lacks it
-        self.in_collective: dict[int, str] = {}
-        self.held_up: set[int] = set()  # in a collective that another rank has not begun
+        # For each awaited rank, who waits for it in the first call that it has not begun.
+        self.awaited: dict[int, str] = {}
+        self.in_collective: dict[int, str] = {}  # like `awaited`, but without transfers
+        self.held_up: set[int] = set()  # ranks in a collective that another rank has not begun
         for (group, number), present in sorted(self.begun.items(), key=lambda item: item[0][1]):
-            absent = [r for r in self.members[group] if calls[r].groups[group].collectives < number]
-            if absent:
+            behind = [r for r in self.members[group] if calls[r].groups[group].collectives < number]
+            if behind:
                 self.held_up.update(present)
-                text = self._waiting(present, self.name(*next(iter(present.items()))))
-                for rank in absent:
+                text = self._awaited_by(present, self.name(*next(iter(present.items()))))
+                for rank in behind:
                     self.in_collective.setdefault(rank, text)
         self.awaited.update(self.in_collective)
+        # `held_up`, and ranks in a transfer that their peer has not begun.
+        self.blocked = set(self.held_up)
         for rank, own in calls.items():
             for call in own.pending:
                 if (
                     call.peer is not None
                     and call.peer in calls
-                    and not self._answers(call.peer, rank, call)
+                    and not self._has_matching_transfer(call.peer, rank, call)
                 ):
-                    self.awaited.setdefault(call.peer, self._waiting([rank], self.name(rank, call)))
+                    self.blocked.add(rank)
+                    self.awaited.setdefault(
+                        call.peer, self._awaited_by([rank], self.name(rank, call))
+                    )
 
-    def name(self, rank: int, call: Call) -> str:
+    def name(self, rank: int, call: PendingCall) -> str:
+        """Return a call's name for messages, such as `all_reduce #8 of default_pg`."""
         group = self.calls[rank].groups.get(call.group)
         where = group.description if group and group.description else f"group {call.group}"
         which = f" #{call.number}" if call.number is not None else ""
         peer = "" if call.peer is None else f" with rank {call.peer}"
         return f"{call.name}{which}{peer} of {where}"
 
-    def _answers(self, peer: int, rank: int, call: Call) -> bool:
+    def _has_matching_transfer(self, peer: int, rank: int, call: PendingCall) -> bool:
         others = self.calls[peer].pending
         return any(c.peer == rank and c.group == call.group and c.name != call.name for c in others)
 
     @staticmethod
-    def _waiting(ranks: Iterable[int], name: str) -> str:
+    def _awaited_by(ranks: Iterable[int], name: str) -> str:
         return f"awaited by {name_numbers('rank', ranks)} in {name}"
 
 
-def blame(ranks: Mapping[int, Standing], absent: set[int], unknown: set[int]) -> Blame:
-    """`absent` ranks have gone silent. Of `unknown` ones there is no file, for whatever reason."""
-    waits = _Waits({rank: own.calls for rank, own in ranks.items() if own.calls})
-    rules: list[Callable[[Mapping[int, Standing], _Waits], Blame | None]] = [
+def blame(ranks: Mapping[int, RankState], silent: set[int], unknown: set[int]) -> Blame:
+    """Return the ranks that hold the job up. The first rule that fits decides.
+
+    `silent` ranks have stopped writing heartbeats. `unknown` ranks have no readable file.
+    """
+    waits = _WaitGraph({rank: own.calls for rank, own in ranks.items() if own.calls})
+    rules: list[Callable[[Mapping[int, RankState], _WaitGraph], Blame | None]] = [
         _awaited_and_free,
         _mismatched,
         _awaited_and_blocked,
         _stuck_stream,
         _not_waiting,
     ]
-    if absent:  # they explain every wait, but another rank may be stuck as well
+    if silent:  # silent ranks explain every wait, but another rank may be stuck as well
         found = _awaited_and_free(ranks, waits) or Blame(set(), "")
         first = next(((r, own.pending[0]) for r, own in waits.calls.items() if own.pending), None)
-        said = f"Rank {first[0]} waits in {waits.name(*first)}." if first else ""
-        return Blame(absent | found.ranks, found.evidence or said, True, found.collectives)
+        evidence = f"Rank {first[0]} waits in {waits.name(*first)}." if first else ""
+        free = {rank for rank, own in ranks.items() if own.waits_for_nothing and own.calls}
+        return Blame(
+            silent | found.ranks | free, found.evidence or evidence, True, found.collectives
+        )
     for rule in rules:
         if rule is _awaited_and_blocked and unknown and not waits.in_collective:
             continue  # a transfer may be waiting for a rank that we know nothing of
         if answer := rule(ranks, waits):
+            all_wait = not unknown and all(r.waiting and not r.moving for r in ranks.values())
+            answer.deadlock = all_wait and (rule is _mismatched or waits.blocked == ranks.keys())
             return answer
     if unknown:
         who = name_numbers("rank", unknown)
@@ -103,22 +131,23 @@ def blame(ranks: Mapping[int, Standing], absent: set[int], unknown: set[int]) ->
         )
     if not waits.calls:
         return Blame(
-            set(), "Cannot tell which rank: all wait, and the flight recorder has nothing."
+            set(), "Cannot tell which rank: all wait, and we have nothing from the flight recorder."
         )
     return Blame(
         set(),
         "Cannot tell which rank: every rank has begun every collective that another waits in. "
-        "Suspect the network or a GPU; TORCH_NCCL_ENABLE_TIMING=1 would show more.",
+        "Suspect the network or a GPU.",
     )
 
 
-def _awaited(culprits: set[int], waits: _Waits, more: str = "") -> Blame:
+def _blame_awaited(culprits: set[int], waits: _WaitGraph, more: str = "") -> Blame:
     first = min(culprits)
     evidence = f"Rank {first} is {waits.awaited[first]}{more or ', which it has not begun'}."
     return Blame(culprits, evidence, True, {rank: waits.awaited[rank] for rank in culprits})
 
 
-def _awaited_and_free(ranks: Mapping[int, Standing], waits: _Waits) -> Blame | None:
+def _awaited_and_free(ranks: Mapping[int, RankState], waits: _WaitGraph) -> Blame | None:
+    """Blame the ranks that others wait for, and that wait for nothing themselves."""
     free = {
         rank
         for rank in waits.awaited
@@ -129,10 +158,14 @@ def _awaited_and_free(ranks: Mapping[int, Standing], waits: _Waits) -> Blame | N
             and rank not in waits.held_up
         )
     }
-    return _awaited(free, waits) if free else None
+    return _blame_awaited(free, waits) if free else None
 
 
-def _mismatched(ranks: Mapping[int, Standing], waits: _Waits) -> Blame | None:
+def _mismatched(ranks: Mapping[int, RankState], waits: _WaitGraph) -> Blame | None:
+    """Blame the ranks that called a collective with another kind or size than their peers.
+
+    The side that differs from its own earlier steps is at fault, or else the minority.
+    """
     for (group, number), present in waits.begun.items():
         kinds = collections.defaultdict(set)
         for rank in waits.members[group]:  # a rank that sent less may have finished its part
@@ -153,7 +186,7 @@ def _mismatched(ranks: Mapping[int, Standing], waits: _Waits) -> Blame | None:
         evidence = f"The ranks disagree on {name}: {listed}."
         if not odd:
             return Blame(set().union(*sides), f"{evidence} Cannot tell which is wrong.", True)
-        # The recorder keeps stacks for us only of unfinished calls, so it may be another rank's.
+        # We have stacks only of unfinished calls, so this stack may be another rank's.
         stacks = {rank: present.get(rank, present[min(present)]).stack for rank in odd}
         if borrowed := odd - present.keys():
             evidence += (
@@ -163,22 +196,22 @@ def _mismatched(ranks: Mapping[int, Standing], waits: _Waits) -> Blame | None:
     return None
 
 
-def _awaited_and_blocked(ranks: Mapping[int, Standing], waits: _Waits) -> Blame | None:
-    """Every rank that is awaited is waiting too."""
+def _awaited_and_blocked(ranks: Mapping[int, RankState], waits: _WaitGraph) -> Blame | None:
+    """Blame the rank that skipped or reordered a call, when every awaited rank is waiting too."""
     if not waits.awaited:
         return None
     unusual = {rank for rank in waits.awaited if waits.calls[rank].unusual}
     if unusual and unusual < waits.awaited.keys():
-        return _awaited(unusual, waits, f", but {waits.calls[min(unusual)].unusual}")
+        return _blame_awaited(unusual, waits, f", but {waits.calls[min(unusual)].unusual}")
     if behind := waits.in_collective.keys() - waits.held_up:
-        return _awaited(behind, waits)
-    circle = _awaited(set(waits.awaited), waits, ", and waits in another call itself")
+        return _blame_awaited(behind, waits)
+    circle = _blame_awaited(set(waits.awaited), waits, ", and waits in another call itself")
     circle.evidence += " These ranks wait for each other; cannot tell which is wrong."
     return circle
 
 
-def _stuck_stream(ranks: Mapping[int, Standing], waits: _Waits) -> Blame | None:
-    """Every host has launched everything, so the GPU that is furthest behind is at fault."""
+def _stuck_stream(ranks: Mapping[int, RankState], waits: _WaitGraph) -> Blame | None:
+    """Blame the GPU that is furthest behind, when every host has launched all its calls."""
     for present in waits.begun.values():
         late = {rank for rank, call in present.items() if not call.started}
         if late < present.keys() and (
@@ -206,7 +239,8 @@ def _stuck_stream(ranks: Mapping[int, Standing], waits: _Waits) -> Blame | None:
     return Blame(stuck, evidence, certain=len(ranks) > 1)
 
 
-def _not_waiting(ranks: Mapping[int, Standing], waits: _Waits) -> Blame | None:
+def _not_waiting(ranks: Mapping[int, RankState], waits: _WaitGraph) -> Blame | None:
+    """Blame the ranks whose stacks show no wait. This needs no flight recorder."""
     free = {
         rank
         for rank, own in ranks.items()

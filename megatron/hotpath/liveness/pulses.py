@@ -1,58 +1,92 @@
-"""Reads a job's pulses, and finds out which ranks are still writing them."""
+"""Reads a job's heartbeats and stack dumps from `watch/`, and finds which ranks are alive."""
 
 import contextlib
 import functools
 import math
 import os
+import re
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from megatron.hotpath.base.errors import UsageError
+from megatron.hotpath.base.redaction import without_credentials
 from megatron.hotpath.base.text import name_numbers
-from megatron.hotpath.formats import pulse
-from megatron.hotpath.formats.pulse import BEAT_SECONDS, Pulse
-from megatron.hotpath.liveness import last_words
-from megatron.hotpath.liveness.last_words import LastWords
+from megatron.hotpath.formats import frames, pulse
+from megatron.hotpath.formats.pulse import HEARTBEAT_SECONDS, Heartbeat
 
-_FRESH_SECONDS = 2 * BEAT_SECONDS
-_PATIENCE_SECONDS = BEAT_SECONDS + 1
-_BEYOND_ANY_SKEW_SECONDS = 27 * 3600  # a host may have the wrong time zone
+_FRESH_SECONDS = 2 * HEARTBEAT_SECONDS
+_PATIENCE_SECONDS = HEARTBEAT_SECONDS + 1
+_BEYOND_ANY_SKEW_SECONDS = 27 * 3600  # a node may have the wrong time zone
 _MOST_BYTES = 16 << 20
 
-_decode = msgspec.json.Decoder(Pulse).decode
+# The lines of a `.stacks` file. The sentinel writes every thread's stack, and its reports. On a
+# signal or a crash, faulthandler writes one thread's stack.
+_HEADING = re.compile(r"^(?:(?:Current t|T)hread (\w+).*|Stack) \(most recent call first\):$", re.M)
+_CRASH = re.compile(r"^Fatal Python error: (.*)$", re.M)
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.M)
+_REPORT = re.compile(r"^Silent for (\d+\.\d) s, quiet for (\d+\.\d) s: (\w+)$", re.M)
+_TAIL_BYTES = 1 << 18
+
+_decode = msgspec.json.Decoder(Heartbeat).decode
 
 
 class _Version(msgspec.Struct):
     format: int
 
 
+class SentinelReport(NamedTuple):
+    """The latest report from the sentinel, the process that watches a rank that runs no Python."""
+
+    silent_seconds: float
+    quiet_seconds: float
+    state: str  # "held" (the GIL), "stopped" (the process) or "file" (the rank waits for one)
+
+
+class StackDump(NamedTuple):
+    """What faulthandler or the sentinel wrote for a rank that could run no Python."""
+
+    cause: Literal["frozen", "signal", "crash"]
+    text: str
+    stacks: list[list[str]]  # one for each thread; the training thread's is last
+    report: SentinelReport | None = None
+
+
 @dataclass
 class Job:
-    """The newest attempt in a folder."""
+    """What the watchdog's files say of the newest attempt (one start of a job) in a folder."""
 
     directory: Path
     world_size: int
-    pulses: dict[int, Pulse]
-    heard: set[int]  # those that are writing still
-    last_words: dict[int, LastWords]  # of those that are not
+    heartbeats: dict[int, Heartbeat]
+    alive: set[int]  # the ranks that still write heartbeats
+    stack_dumps: dict[int, StackDump]  # only for ranks that are not `alive`
     warnings: list[str] = field(default_factory=list)
+    # The ranks that run no Python, but whose sentinels still write.
+    frozen: set[int] = field(default_factory=set)
 
     @functools.cached_property
     def step(self) -> int | None:
-        return max(each.step for each in self.pulses.values()) or None
+        return max(each.step for each in self.heartbeats.values()) or None
+
+    @functools.cached_property
+    def step_seconds(self) -> float:
+        """The usual step time of the slowest rank, or 0 until two steps have ended."""
+        return max(each.step_seconds or 0 for each in self.heartbeats.values())
 
     @functools.cached_property
     def missing(self) -> set[int]:
-        return set(range(self.world_size)) - self.pulses.keys()
+        """The ranks that have no readable heartbeat."""
+        return set(range(self.world_size)) - self.heartbeats.keys()
 
 
 def find(path: Path) -> Path | None:
-    """The --hotpath-dir that is, or is in, this folder or one below it."""
+    """Return the --hotpath-dir: `path` itself, `path/hotpath` or `path/*/hotpath`."""
     for places in ([path], [path / "hotpath"], sorted(path.glob("*/hotpath"))):
-        if found := [place for place in places if _files(place)]:
+        if found := [place for place in places if _heartbeat_files(place)]:
             if found[1:]:
                 raise UsageError(f"{path} holds {len(found)} runs; name one, such as {found[0]}")
             return found[0]
@@ -60,36 +94,50 @@ def find(path: Path) -> Path | None:
 
 
 def read(directory: Path) -> Job:
-    files = _files(directory)
+    """Read a job's files. This takes a few seconds if a rank's heartbeat looks old."""
+    files = _heartbeat_files(directory)
     found, read_at = {}, {}
-    # Oldest first, so that the others are read while a silent one is being watched.
-    for rank in sorted(files, key=lambda rank: _changed(files[rank])):
-        found[rank], read_at[rank] = _read(files[rank]), time.monotonic()
+    # Read the oldest first, so that reading the rest counts towards the wait for it to change.
+    for rank in sorted(files, key=lambda rank: _modified_at(files[rank])):
+        found[rank], read_at[rank] = _read_heartbeat(files[rank]), time.monotonic()
     found = dict(sorted(found.items()))
-    heard = _still_writing(files, found, read_at)
-    pulses = {rank: each for rank, each in found.items() if each and each.rank == rank}
-    if not pulses:
+    dumps_before = {
+        rank: read_stack_dump(_stacks_file(directory, rank))
+        for rank, each in found.items()
+        if each and not each.ending and abs(time.time() - each.time) >= _FRESH_SECONDS
+    }
+    read_at |= {rank: time.monotonic() for rank, dump in dumps_before.items() if dump}
+    alive = _ranks_still_writing(files, found, read_at)
+    heartbeats = {rank: each for rank, each in found.items() if each and each.rank == rank}
+    for failure in filter(None, (each.failure for each in heartbeats.values())):
+        failure.text = without_credentials(failure.text)  # hotpath 0.1 did not redact it
+    if not heartbeats:
         raise UsageError(f"no file in {directory / pulse.FOLDER} can be read")
 
-    heard &= pulses.keys()
-    newest = max((pulses[rank] for rank in heard or pulses), key=lambda each: each.started)
-    pulses = {
+    alive &= heartbeats.keys()
+    newest = max((heartbeats[rank] for rank in alive or heartbeats), key=lambda each: each.started)
+    heartbeats = {
         rank: each
-        for rank, each in pulses.items()
+        for rank, each in heartbeats.items()
         if (each.attempt, each.world_size) == (newest.attempt, newest.world_size)
     }
-    others, heard = heard - pulses.keys(), heard & pulses.keys()
-    if heard and not any(pulses[rank].joined for rank in heard):
-        # Until the ranks have met, one that has is from an earlier attempt of the same name.
-        pulses = {rank: each for rank, each in pulses.items() if not each.joined}
+    others, alive = alive - heartbeats.keys(), alive & heartbeats.keys()
+    if alive and not any(heartbeats[rank].joined for rank in alive):
+        # No live rank has initialised torch.distributed yet. So a heartbeat that says it has is
+        # from an earlier attempt with the same name.
+        heartbeats = {rank: each for rank, each in heartbeats.items() if not each.joined}
 
-    job = Job(directory, newest.world_size, pulses, heard, {})
-    for rank in pulses.keys() - heard:
-        if words := last_words.read(pulse.file_of(directory / pulse.FOLDER, rank, "stacks")):
-            job.last_words[rank] = words
+    job = Job(directory, newest.world_size, heartbeats, alive, {})
+    for rank in heartbeats.keys() - alive:
+        if dump := read_stack_dump(_stacks_file(directory, rank)):
+            job.stack_dumps[rank] = dump
+            age = abs(time.time() - _modified_at(_stacks_file(directory, rank)))
+            is_new = dump != dumps_before.get(rank, dump) or age < _FRESH_SECONDS
+            if dump.cause == "frozen" and is_new and not heartbeats[rank].ending:
+                job.frozen.add(rank)
     if others:
         job.warnings.append(f"Another job is writing here too, as {name_numbers('rank', others)}.")
-    if job.missing and any(each.joined for each in pulses.values()):
+    if job.missing and any(each.joined for each in heartbeats.values()):
         job.warnings.append(
             f"No readable file from {name_numbers('rank', job.missing)}, of {job.world_size}. "
             "All nodes must share this folder."
@@ -97,20 +145,26 @@ def read(directory: Path) -> Job:
     return job
 
 
-def _files(directory: Path) -> dict[int, Path]:
-    names = ((pulse.PULSE_NAME.fullmatch(p.name), p) for p in (directory / pulse.FOLDER).glob("*"))
+def _stacks_file(directory: Path, rank: int) -> Path:
+    return pulse.file_of(directory / pulse.FOLDER, rank, "stacks")
+
+
+def _heartbeat_files(directory: Path) -> dict[int, Path]:
+    names = (
+        (pulse.HEARTBEAT_FILE.fullmatch(p.name), p) for p in (directory / pulse.FOLDER).glob("*")
+    )
     return {int(match[1]): path for match, path in names if match}
 
 
-def _changed(path: Path) -> float:
+def _modified_at(path: Path) -> float:
     with contextlib.suppress(OSError):
         return path.stat().st_mtime
     return 0
 
 
-def _read(path: Path) -> Pulse | None:
+def _read_heartbeat(path: Path) -> Heartbeat | None:
     line = b""
-    for _ in range(2):  # it may be being written
+    for _ in range(2):  # the rank may be overwriting it just now
         try:
             with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
                 line = file.readline(_MOST_BYTES)
@@ -124,24 +178,56 @@ def _read(path: Path) -> Pulse | None:
     return None
 
 
-def _still_writing(
-    files: dict[int, Path], found: dict[int, Pulse | None], read_at: dict[int, float]
+def _ranks_still_writing(
+    files: dict[int, Path], found: dict[int, Heartbeat | None], read_at: dict[int, float]
 ) -> set[int]:
-    """Clocks differ between hosts. So a pulse that looks old is watched until it must change."""
+    """Return the ranks whose heartbeats are fresh or change, and update `found` with the changes.
+
+    Clocks differ between nodes, so a heartbeat that looks old is read again until a live rank would
+    have overwritten it.
+    """
     now = time.time()
     ages = {rank: abs(now - p.time) for rank, p in found.items() if p and not p.ending}
-    # Once a rank has failed, even a fresh pulse may be from one that died before it.
+    # Once a rank has failed, even a fresh heartbeat may be from a rank that died just before.
     failed = any(each and each.ending == "exception" for each in found.values())
-    heard = {rank for rank, age in ages.items() if age < _FRESH_SECONDS and not failed}
-    doubtful = {rank for rank, age in ages.items() if age < _BEYOND_ANY_SKEW_SECONDS} - heard
+    alive = {rank for rank, age in ages.items() if age < _FRESH_SECONDS and not failed}
+    doubtful = {rank for rank, age in ages.items() if age < _BEYOND_ANY_SKEW_SECONDS} - alive
     deadline = max((read_at[rank] for rank in doubtful), default=0) + _PATIENCE_SECONDS
     left = math.inf
     while doubtful and left > 0:
         time.sleep(max(0, min(deadline - time.monotonic(), 0.5)))
-        left = deadline - time.monotonic()  # so the last look begins after the deadline
+        left = deadline - time.monotonic()  # so the last read begins after the deadline
         for rank in list(doubtful):
-            if (again := _read(files[rank])) and again != found[rank]:
+            if (again := _read_heartbeat(files[rank])) and again != found[rank]:
                 found[rank] = again
                 doubtful.remove(rank)
-                heard.update([] if again.ending else [rank])
-    return heard
+                alive.update([] if again.ending else [rank])
+    return alive
+
+
+def read_stack_dump(path: Path) -> StackDump | None:
+    """Parse the end of a rank's `.stacks` file. Return None if it holds no dump."""
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES))
+            text = file.read().decode(errors="replace")
+    except OSError:
+        return None
+    _, *parts = _HEADING.split(text)
+    by_thread = {
+        thread: [frames.frame(file, int(line), name) for file, line, name in _FRAME.findall(body)]
+        for thread, body in zip(parts[::2], parts[1::2], strict=True)
+    }
+    last = parts[-2] if parts else None
+    threads = [each for each in by_thread if each and last and each != last] + [last]
+    # Keep no stack if the training thread's is missing: another would be mistaken for it.
+    stacks = [by_thread[each][::-1] for each in threads if by_thread.get(each) and by_thread[last]]
+    stacks = [stack for stack in stacks if not frames.is_our_thread(stack)]
+    if crash := _CRASH.search(text):
+        return StackDump("crash", crash[1], stacks)
+    if not parts:
+        return None
+    reports = [
+        SentinelReport(float(a), float(b), state) for a, b, state in _REPORT.findall(text)[-1:]
+    ]
+    return StackDump("frozen" if last else "signal", "SIGTERM", stacks, *reports)

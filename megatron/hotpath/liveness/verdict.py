@@ -1,62 +1,86 @@
-"""A job's state. docs/hangs.md gives the rules for what counts as a hang."""
+"""Decides a job's state from its heartbeats: running, stalled, hung, finished or stopped.
 
+People cancel a job that is called hung, so a stall counts as a hang only on evidence. docs/hangs.md
+gives the rules.
+"""
+
+import math
 import time
+from typing import NamedTuple
 
 from megatron.hotpath.base.text import name_numbers
 from megatron.hotpath.formats import frames
-from megatron.hotpath.formats.pulse import BEAT_SECONDS, SHUTDOWN, START_UP, Pulse
-from megatron.hotpath.liveness import endings
+from megatron.hotpath.formats.phases import OCCASIONAL
+from megatron.hotpath.formats.pulse import HEARTBEAT_SECONDS, SHUTDOWN, START_UP, Heartbeat
 from megatron.hotpath.liveness.blame import Blame
-from megatron.hotpath.liveness.culprits import State, Verdict, blame_for_a_stall, described
+from megatron.hotpath.liveness.culprits import (
+    JobStatus,
+    State,
+    blame_for_a_stall,
+    describe_culprits,
+    last_stack,
+)
 from megatron.hotpath.liveness.pulses import Job
 
-# Outside ordinary steps nothing says how long is too long. Half of Megatron's own timeout.
-PATIENT_SECONDS = 300
-_FROZEN_SECONDS = 120
 _EXPORTING = ("/torch/profiler/", "/torch/autograd/profiler")
+# Outside ordinary steps, there is no usual time to compare with. This is half of Megatron's default
+# distributed timeout.
+_PATIENT_SECONDS = 300
+_QUIET_SECONDS = 60  # inside `train_step`, this long with no sign of work is a hang
+_OUTSIDE_STEPS = (START_UP, SHUTDOWN, *OCCASIONAL)
 
 
-def of(job: Job) -> Verdict:
-    pulses, step, now = job.pulses.values(), job.step, time.time()
-    alive = {rank: job.pulses[rank] for rank in job.heard}
-    frozen = {rank: words for rank, words in job.last_words.items() if words.cause == "frozen"}
-    # faulthandler writes again and again for as long as the GIL is held.
-    frozen_still = any(now - words.written < _FROZEN_SECONDS for words in frozen.values())
-    if any(each.ending == "exception" for each in pulses) or not (alive or frozen_still):
-        return endings.of(job)
+def of(job: Job) -> JobStatus:
+    """Return the job's status."""
+    heartbeats, step, now = job.heartbeats.values(), job.step, time.time()
+    alive = {rank: job.heartbeats[rank] for rank in job.alive}
+    frozen = {rank: job.stack_dumps[rank] for rank in job.frozen}
+    if any(each.ending == "exception" for each in heartbeats) or not (alive or frozen):
+        return _status_after_the_end(job)
 
-    idle = min(each.idle_seconds for each in alive.values()) if alive else _silence(job, now)
-    limit = max(each.limit_seconds for each in pulses)
-    state: State = "running" if any(each.steps_done for each in pulses) else "starting"
+    idle = (
+        min(each.idle_seconds for each in alive.values())
+        if alive
+        else _idle_seconds_when_all_are_silent(job, now)
+    )
+    limit = max(each.limit_seconds for each in heartbeats)
+    state: State = "running" if any(each.steps_done for each in heartbeats) else "starting"
     if idle < limit:
-        return Verdict(state, step, _how_it_goes(job, idle), idle_seconds=idle)
+        return JobStatus(state, step, _describe_progress(job, idle), idle_seconds=idle)
 
-    absent = job.pulses.keys() - alive.keys() - _left_in_good_order(job, alive)
-    found = blame_for_a_stall(job, alive, absent)
-    stacks = "".join(frame for words in frozen.values() for s in words.stacks for frame in s)
-    exporting = any(part in stacks for part in _EXPORTING)  # a trace, which holds the GIL
-    patience = max(limit, PATIENT_SECONDS)
-    stalled = list(alive.values() or pulses)
-    if idle >= patience or (not exporting and _is_a_hang(stalled, absent, set(frozen), found)):
-        evidence = f"No progress for {idle:,.0f} s. {found.evidence}".strip()
-        return Verdict("hung", step, evidence, described(job, found), idle)
+    silent = job.heartbeats.keys() - alive.keys() - _exited_normally(job, alive)
+    found = blame_for_a_stall(job, alive, silent)
+    stacks = "".join(frame for dump in frozen.values() for s in dump.stacks for frame in s)
+    patience = max(limit, _PATIENT_SECONDS)
+    # Exporting a profiler trace holds the GIL for long, even in an ordinary step.
+    exporting = idle < patience and any(part in stacks for part in _EXPORTING)
+    stalled = list(alive.values() or heartbeats)
+    hung = "" if exporting else _why_hung(job, alive, found, idle)
+    if hung or idle >= patience or (not exporting and _is_a_stall(job, alive, silent, found)):
+        sentences = [f"No progress for {idle:,.0f} s.", found.evidence, hung or "It may yet go on."]
+        state = "hung" if hung else "stalled"
+        return JobStatus(
+            state, step, " ".join(filter(None, sentences)), describe_culprits(job, found), idle
+        )
 
     least_idle = min(stalled, key=lambda each: (each.waiting, each.quiet_seconds)).rank
-    (busy,) = described(job, Blame({min(frozen, default=least_idle)}, ""))
-    evidence = (
+    (busy,) = describe_culprits(job, Blame({min(frozen, default=least_idle)}, ""))
+    text = (
         f"No progress for {idle:,.0f} s, which can be normal here: rank {busy.rank} is in "
         f"{busy.phase}, at {frames.short(busy.line or 'an unknown line')}. "
-        f"It will count as a hang after {patience:,.0f} s."
+        f"It will count as a stall after {patience:,.0f} s."
     )
-    return Verdict(state, step, evidence, idle_seconds=idle)
+    return JobStatus(state, step, text, idle_seconds=idle)
 
 
-def _is_a_hang(stalled: list[Pulse], absent: set[int], frozen: set[int], found: Blame) -> bool:
-    """For a job that has made no progress for its limit."""
-    if all(each.ordinary for each in stalled) or absent - frozen:
+def _is_a_stall(job: Job, alive: dict[int, Heartbeat], silent: set[int], found: Blame) -> bool:
+    """Return whether a job that has passed its limit without progress counts as stalled."""
+    stalled = list(alive.values() or job.heartbeats.values())
+    if all(each.ordinary for each in stalled) or silent - job.frozen:
         return True
     # Compiled code that builds a dataset holds the GIL for minutes.
-    if frozen or any(p.quiet_seconds < max(1, p.limit_seconds - BEAT_SECONDS) for p in stalled):
+    enough = max(1, stalled[0].limit_seconds - HEARTBEAT_SECONDS)
+    if job.frozen or any(each.quiet_seconds < enough for each in stalled):
         return False
     if stalled[0].limit_given:
         return True
@@ -64,24 +88,184 @@ def _is_a_hang(stalled: list[Pulse], absent: set[int], frozen: set[int], found: 
     return found.certain and all(each.joined for each in stalled) and not first_steps
 
 
-def _silence(job: Job, now: float) -> float:
-    return max(0.0, min(now - each.time + each.idle_seconds for each in job.pulses.values()))
+def _idle_seconds_when_all_are_silent(job: Job, now: float) -> float:
+    """Return the time since the last progress, for a job in which no rank writes heartbeats.
+
+    A sentinel's count is preferred, since it does not need the nodes' clocks to agree.
+    """
+    reports = (job.stack_dumps[rank].report for rank in job.frozen)
+    by_clock = min(now - each.time + each.idle_seconds for each in job.heartbeats.values())
+    return min((report.silent_seconds for report in reports if report), default=max(0.0, by_clock))
 
 
-def _left_in_good_order(job: Job, alive: dict[int, Pulse]) -> set[int]:
-    """Unless a rank still waits for them."""
+def _exited_normally(job: Job, alive: dict[int, Heartbeat]) -> set[int]:
+    """Return the ranks that have exited, unless a live rank may still be waiting for them."""
     if any(each.waiting or each.phase != SHUTDOWN for each in alive.values()):
         return set()
-    return {rank for rank, each in job.pulses.items() if each.ending}
+    return {rank for rank, each in job.heartbeats.items() if each.ending}
 
 
-def _how_it_goes(job: Job, idle: float) -> str:
-    pulses = job.pulses.values()
-    usual = max(each.step_seconds or 0 for each in pulses)
+def _describe_progress(job: Job, idle: float) -> str:
+    heartbeats = job.heartbeats.values()
+    usual = job.step_seconds
     text = f"The last progress was {idle:,.0f} s ago"
     text += f", and a step usually takes {1000 * usual:,.0f} ms." if usual else "."
-    if job.missing and not any(each.joined for each in pulses):
+    if job.missing and not any(each.joined for each in heartbeats):
         text += f" Not yet started: {name_numbers('rank', job.missing)}."
-    if silent := [r for r in job.pulses.keys() - job.heard if not job.pulses[r].ending]:
-        text += f" Not heard from lately: {name_numbers('rank', silent)}."
+    if silent := [r for r in job.heartbeats.keys() - job.alive if not job.heartbeats[r].ending]:
+        text += f" No recent heartbeat from {name_numbers('rank', silent)}."
     return text
+
+
+class _Work(NamedTuple):
+    """The signs of work that a rank has shown."""
+
+    quiet_seconds: float  # since the rank last computed, moved bytes or waited for a file
+    awaits_file: bool
+    in_a_step: bool
+    stopped: bool = False
+
+
+def _work_of(job: Job, rank: int, alive: dict[int, Heartbeat]) -> _Work | None:
+    """Return a rank's signs of work, from its heartbeat or else from its sentinel.
+
+    Return None if both are silent: then the disk, and not the rank, may be what is stuck.
+    """
+    if heartbeat := alive.get(rank):
+        in_a_step = heartbeat.phase not in _OUTSIDE_STEPS and not heartbeat.between_steps
+        return _Work(heartbeat.quiet_seconds, heartbeat.awaits_file, in_a_step)
+    if (dump := job.stack_dumps.get(rank)) is None or dump.report is None:
+        return None
+    in_a_step = any(frame.endswith(" in train_step") for frame in last_stack(job, rank))
+    state = dump.report.state
+    return _Work(dump.report.quiet_seconds, state == "file", in_a_step, state == "stopped")
+
+
+def _may_be_at_work(heartbeat: Heartbeat) -> bool:
+    """Return False for a rank that waits for other ranks or for its GPU: it only spins."""
+    return not heartbeat.waiting and not (heartbeat.stall and heartbeat.stall.stream)
+
+
+def _why_hung(job: Job, alive: dict[int, Heartbeat], found: Blame, idle: float) -> str:
+    """Return the evidence that a stalled job is hung as a sentence, or "" if there is none.
+
+    `alive` has the heartbeats of the ranks that were still writing during the stall.
+    """
+    if found.deadlock:
+        return "No rank can go on."
+    heartbeats = job.heartbeats.values()
+    limit = max(each.limit_seconds for each in heartbeats)
+    timeout = max(each.hang_seconds for each in heartbeats)
+    suspects = {
+        *(found.ranks or job.heartbeats),
+        *filter(lambda r: _may_be_at_work(alive[r]), alive),
+    }
+    seen = [_work_of(job, rank, alive) for rank in suspects]
+    known = [work for work in seen if work]
+
+    if any(each.limit_given for each in heartbeats):
+        quiet = min((work.quiet_seconds for work in known), default=math.inf)
+        ordinary = all(each.ordinary for each in alive.values() or heartbeats)
+        no_work = (
+            ordinary or quiet >= max(1, timeout - HEARTBEAT_SECONDS) or idle >= _PATIENT_SECONDS
+        )
+        return "That is past --hotpath-hang-seconds." if idle >= timeout and no_work else ""
+    if idle >= timeout and all(work.quiet_seconds >= limit or work.awaits_file for work in known):
+        return "That is past Megatron's distributed timeout."
+    # A job whose processes are all stopped was paused on purpose.
+    paused = not alive and all(work.stopped for work in known)
+    enough = max(_QUIET_SECONDS, limit)
+    if not paused and all(
+        work and work.in_a_step and work.quiet_seconds >= enough for work in seen
+    ):
+        return f"There has been no sign of work for {enough:,.0f} s."
+    return ""
+
+
+def _status_after_the_end(job: Job) -> JobStatus:
+    """Return how the job ended, and which rank failed first."""
+    heartbeats = job.heartbeats.values()
+    if all(each.ending == "finished" for each in heartbeats):
+        return JobStatus("finished", job.step, "")
+    primary = {p.rank: p.failure for p in heartbeats if p.failure and not p.failure.secondary}
+    if primary:  # the nodes' clocks may differ, so time only breaks a tie between steps
+        first = min(primary, key=lambda rank: (primary[rank].step, primary[rank].time))
+        return _failed_first(job, {first})
+    return _stopped_after_a_stall(job) or _stopped_without_a_primary_error(job)
+
+
+def _failed_first(job: Job, ranks: set[int], more: str = "") -> JobStatus:
+    others = {rank for rank, each in job.heartbeats.items() if each.failure} - ranks
+    evidence = f"There were errors on {name_numbers('rank', others)} too." if others else ""
+    return JobStatus(
+        "stopped", job.step, f"{more} {evidence}".strip(), describe_culprits(job, Blame(ranks, ""))
+    )
+
+
+def _stopped_after_a_stall(job: Job) -> JobStatus | None:
+    """Return the status of a job that a timeout or the user ended during a stall, or else None.
+
+    The last heartbeats still describe that stall.
+    """
+    longest = max(job.heartbeats.values(), key=lambda each: each.idle_seconds)
+    if not longest.stall or longest.idle_seconds < longest.limit_seconds:
+        return None
+    stalled = {
+        rank: each for rank, each in job.heartbeats.items() if each.stall and each.stall.threads
+    }
+    if not all(p.ordinary or p.quiet_seconds >= p.limit_seconds / 2 for p in stalled.values()):
+        return None
+    silent = job.heartbeats.keys() - stalled.keys()
+    found = blame_for_a_stall(job, stalled, silent)
+    if not longest.ordinary and (silent or not found.certain):  # the job may have been working
+        return None
+    evidence = f"It had made no progress for {longest.idle_seconds:,.0f} s. {found.evidence}"
+    hung = bool(_why_hung(job, stalled, found, longest.idle_seconds))
+    return JobStatus(
+        "stopped",
+        job.step,
+        evidence.strip(),
+        describe_culprits(job, found),
+        had_hung=hung,
+        had_stalled=True,
+    )
+
+
+def _stopped_without_a_primary_error(job: Job) -> JobStatus:
+    """Return the status of a job whose ranks raised nothing, or only secondary errors.
+
+    A secondary error is one that another rank's failure would explain, such as a lost connection.
+    """
+    heartbeats = job.heartbeats
+    causes = {rank: dump.cause for rank, dump in job.stack_dumps.items()}
+    causes |= {rank: "signal" for rank, each in heartbeats.items() if each.ending == "signal"}
+    signalled = {rank for rank, cause in causes.items() if cause == "signal"}
+    failures = {rank: each.failure for rank, each in heartbeats.items() if each.failure}
+    vanished = {rank for rank, each in heartbeats.items() if not each.ending}
+    vanished -= {*failures, *signalled, *job.alive}
+    crashed = {rank for rank in vanished if causes.get(rank) == "crash"}
+
+    # A collective of the wrong size crashes the receiver, not the sender. So blame the rank whose
+    # calls differ from its earlier steps.
+    calls = {rank: p.stall.calls for rank, p in heartbeats.items() if p.stall and p.stall.calls}
+    unusual = {rank for rank in failures if rank in calls and calls[rank].unusual}
+    if len(unusual) == 1:
+        return _failed_first(job, unusual, f"Before that, {calls[min(unusual)].unusual}.")
+    if first := crashed or (vanished if len(vanished) < len(heartbeats) else set()):
+        return _failed_first(job, first)
+    if failures and not signalled:
+        return _failed_first(job, {min(failures, key=lambda rank: failures[rank].time)})
+
+    if signalled:
+        evidence = f"A signal ended {name_numbers('rank', signalled)}."
+    elif vanished:
+        ago = max(0, time.time() - max(each.time for each in heartbeats.values()))
+        evidence = (
+            f"Every rank went silent about {ago:,.0f} s ago, with no error. Cannot tell why: the "
+            "job was killed or paused, or can no longer write here."
+        )
+    elif codes := [each.exit_code for each in heartbeats.values() if each.exit_code]:
+        evidence = f"Megatron left with exit code {codes[0]}. Its log says why."
+    else:
+        evidence = "It exited outside the training loop, with no exception."
+    return JobStatus("stopped", job.step, evidence)

@@ -1,1 +1,1 @@
-"""JSON Lines -> Megatron's .bin and .idx, behind tools/preprocess_data.py."""
+"""Turn JSON Lines into Megatron's .bin and .idx files, for tools/preprocess_data.py."""

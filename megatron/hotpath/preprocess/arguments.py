@@ -1,4 +1,4 @@
-"""Upstream's flags. Those for the tokenizer come from the installed Megatron itself."""
+"""Parse the flags of upstream's tool. The tokenizer's flags come from the installed Megatron."""
 
 import argparse
 import os
@@ -10,6 +10,7 @@ from megatron.hotpath.base.quiet import quietly
 _SENTENCES = "to keep sentences apart, give each document as a JSON list of strings"
 _TUNING = "the default of one worker per core is rarely beaten"
 _PARTITIONS = "--workers alone runs in parallel, and always keeps the input's order"
+# Each flag of upstream's tool that is refused, with the advice to print.
 NOT_IMPLEMENTED = {
     "--split-sentences": _SENTENCES,
     "--keep-newlines": _SENTENCES,
@@ -19,7 +20,7 @@ NOT_IMPLEMENTED = {
     "--max-documents": _TUNING,
     "--partitions": _PARTITIONS,
     "--keep-sequential-samples": _PARTITIONS,
-    "--log-interval": "progress is shown by time",
+    "--log-interval": "progress is shown at fixed times instead",
 }
 
 

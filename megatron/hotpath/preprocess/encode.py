@@ -1,10 +1,10 @@
-"""Lines -> token ids, with Megatron's own tokenizers."""
+"""Turn lines of JSON into token ids, with Megatron's own tokenizers."""
 
 import argparse
 import json
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,10 +15,15 @@ from megatron.hotpath.preprocess.lines import Chunk
 
 @dataclass(frozen=True)
 class Tokens:
-    """One key of one line."""
+    """The token ids of the text under one JSON key of one line."""
 
     ids: np.ndarray
     lengths: list[int]  # of each sequence: one for a string, several for a list of strings
+
+
+class EncodedChunk(NamedTuple):
+    documents: list[list[Tokens]]  # for each document, the tokens of each key
+    bytes_read: int  # of all the inputs, up to the end of this chunk
 
 
 class Encoder:
@@ -34,8 +39,8 @@ class Encoder:
             if self.eod is None:
                 raise UsageError("--append-eod: this tokenizer has no end-of-document token")
 
-    def encode_chunk(self, chunk: Chunk) -> tuple[list[list[Tokens]], int]:
-        """Each document's tokens by key, and how far into the input they reach."""
+    def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
+        """Tokenise each line that is not blank. A bad line raises an error with its number."""
         documents = []
         for number, line in enumerate(chunk.lines, chunk.first_line):
             # Files joined with `cat` have byte order marks in the middle too.
@@ -47,12 +52,12 @@ class Encoder:
                 documents.append([self._encode(_texts(record, key)) for key in self.keys])
             except UsageError as error:
                 raise UsageError(f"{chunk.path}, line {number}: {error}") from None
-        return documents, chunk.bytes_read
+        return EncodedChunk(documents, chunk.bytes_read)
 
     def _encode(self, texts: list[str]) -> Tokens:
         try:
             sequences = [list(ids) for ids in map(self.tokenizer.tokenize, texts) if len(ids)]
-        except Exception as error:  # each tokenizer library has its own
+        except Exception as error:  # each tokenizer library raises its own types
             raise UsageError(f"the tokenizer refused the text: {error}") from None
         if not sequences:
             return Tokens(np.empty(0, self.dtype), [])
@@ -66,7 +71,7 @@ class Encoder:
 
 
 def _load_tokenizer(args: argparse.Namespace) -> Any:
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads do not survive a fork
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # those threads would not survive a fork
     # Otherwise every worker warns that a document is longer than some model's context.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     needs_model = args.tokenizer_type in ("HuggingFaceTokenizer", "TikTokenizer")
@@ -78,11 +83,11 @@ def _load_tokenizer(args: argparse.Namespace) -> Any:
         with quietly():
             from megatron.core.tokenizers.utils.build_tokenizer import build_tokenizer
 
-            # Padding the vocabulary is the model's business.
+            # Only a model needs a padded vocabulary.
             return build_tokenizer(argparse.Namespace(**vars(args) | {"pad_vocab_size": False}))
     except Exception as error:
         reason = " ".join(str(error).split())
-        if "'AutoTokenizer' is not defined" in reason:
+        if "'AutoTokenizer' is not defined" in reason:  # how Megatron fails without the package
             reason = "it needs `pip install transformers`"
         raise UsageError(f"cannot load the {args.tokenizer_type}: {reason}") from None
 

@@ -1,4 +1,4 @@
-"""The input files, as chunks of numbered lines."""
+"""Read the input files as chunks of numbered lines."""
 
 import glob
 import gzip
@@ -31,7 +31,7 @@ class Chunk:
 
 
 def find_inputs(names: Sequence[str]) -> list[str]:
-    """A name that is not a file is a pattern, whose matches are taken in sorted order."""
+    """Return the files to read. A name that is no file is a pattern, whose matches are sorted."""
     paths = []
     for name in names:
         matches = [name] if os.path.exists(name) else sorted(glob.glob(name))
@@ -47,7 +47,7 @@ def find_inputs(names: Sequence[str]) -> list[str]:
 
 
 def total_bytes(paths: Sequence[str]) -> int | None:
-    """None when an input is a pipe."""
+    """Return the size of all the inputs, or None if one of them is a pipe."""
     return sum(map(os.path.getsize, paths)) if all(map(os.path.isfile, paths)) else None
 
 
@@ -71,5 +71,5 @@ def _as_text(raw: io.BufferedReader, path: str) -> io.TextIOWrapper:
         if start.startswith(magic):
             raise UsageError(f"{path} {advice}")
     stream = gzip.GzipFile(fileobj=raw) if start.startswith(_GZIP) else raw
-    # Bad bytes pass, so that whoever parses the line can report its number.
+    # Let invalid UTF-8 through, so that the encoder can report the number of the line.
     return io.TextIOWrapper(stream, encoding="utf-8", errors="surrogateescape")

@@ -28,6 +28,7 @@ class Dataset:
 def write_datasets(
     paths: Sequence[str], output_prefix: str, encoder: Encoder, workers: int
 ) -> list[Dataset]:
+    """Write one dataset for each JSON key. After an error, the earlier files are unchanged."""
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
     datasets = [Dataset(key, f"{output_prefix}_{key}_document") for key in encoder.keys]

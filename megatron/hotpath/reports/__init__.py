@@ -1,4 +1,8 @@
-"""A command's result, shown in a terminal, as JSON or as one HTML page."""
+"""Shows a command's result in a terminal, as JSON or as one HTML page.
+
+A view in `views/` turns a finished result into a `Document`. Nothing here calls the analysis or
+decides a verdict.
+"""
 
 from pathlib import Path
 
@@ -9,7 +13,7 @@ __all__ = ["Document", "HeatMap", "Shares", "StepChart", "Table", "Tracks", "sho
 
 def show(document: Document, *, as_json: bool = False, html: str | Path | None = None) -> None:
     """Print the document for a person, or as JSON alone, and write the page if one is asked for."""
-    # Imported on demand: rich and jinja2 each cost more than reading a small run.
+    # These imports are lazy, because rich and jinja2 each take longer than reading a small run.
     if html is not None:
         from megatron.hotpath.reports.page import write_page
 

@@ -1,4 +1,4 @@
-"""A document as JSON."""
+"""Prints a document as JSON."""
 
 import dataclasses
 import json
@@ -22,11 +22,12 @@ def to_json(document: Document) -> dict[str, Any]:
 
 
 def print_json(document: Document) -> None:
-    # json, not msgspec: a path that is not UTF-8 must be escaped, not refused.
+    # msgspec would refuse a path that is not UTF-8, where json escapes it.
     print(json.dumps(to_json(document), indent=2))
 
 
 def _plain(value: Any) -> Any:
+    """Convert dataclasses, numpy values and paths to what `json` can write. NaN becomes None."""
     if hasattr(value, "tolist"):  # numpy's arrays and numbers
         value = value.tolist()
     elif dataclasses.is_dataclass(value):

@@ -1,4 +1,4 @@
-"""The geometry of the page's charts. Their size is bounded, whatever the run's."""
+"""Lays out the page's charts. Their size is bounded, however large the run is."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,14 @@ from itertools import pairwise
 import numpy as np
 
 from megatron.hotpath.base.text import name_numbers
-from megatron.hotpath.reports.document import HeatMap, Shares, StepChart, Tracks, format_cell
+from megatron.hotpath.reports.document import (
+    HeatMap,
+    Shares,
+    StepChart,
+    Tracks,
+    TrackSpan,
+    format_cell,
+)
 
 MAX_COLUMNS = 160
 MAX_ROWS = 64
@@ -60,21 +67,23 @@ class Spans:
 
 
 def split_bar(shares: Shares) -> Spans | None:
+    """Lay out one bar with a span for each part that is above zero."""
     parts = {name: ms for name, ms in shares.ms.items() if ms > 0}
     ends = np.cumsum(list(parts.values())).tolist()
     row = [
-        (end - ms, end, f"{name} {ms / ends[-1]:.0%}", name)
+        TrackSpan(end - ms, end, f"{name} {shares.percent[name]}%", name)
         for (name, ms), end in zip(parts.items(), ends, strict=True)
     ]
     return spans(Tracks(shares.title, {"step": row}))
 
 
 def spans(tracks: Tracks) -> Spans | None:
+    """Lay out the tracks, or return None if they take no time."""
     most = MAX_SPANS // max(1, len(tracks.rows))
     rows = {name: row[:most] for name, row in tracks.rows.items()}
-    if not (end_ms := max((span[1] for row in rows.values() for span in row), default=0)):
+    if not (end_ms := max((span.end_ms for row in rows.values() for span in row), default=0)):
         return None
-    kinds = dict.fromkeys(span[2] for row in rows.values() for span in row)
+    kinds = dict.fromkeys(span.kind for row in rows.values() for span in row)
     colours = {kind: (index + 1) % COLOURS for index, kind in enumerate(kinds)}
     drawn = [
         (
@@ -91,19 +100,22 @@ def spans(tracks: Tracks) -> Spans | None:
         )
         for name, row in rows.items()
     ]
-    cut = " Only the first passes are drawn." * any(len(r) > most for r in tracks.rows.values())
+    note = tracks.note
+    if any(len(row) > most for row in tracks.rows.values()):
+        note += " Only the first passes are drawn."
     legend = [(colour, kind) for kind, colour in colours.items()]
-    return Spans(tracks.title, drawn, legend, end_ms, tracks.note + cut)
+    return Spans(tracks.title, drawn, legend, end_ms, note)
 
 
 def bars(timeline: StepChart) -> Bars | None:
+    """Lay out a stacked bar for each step or group of steps, or return None if there is no step."""
     if not len(timeline.steps) or not timeline.series:
         return None
     values = np.nan_to_num(np.array(list(timeline.series.values()), dtype=float)).clip(0)
     edges = _edges(len(timeline.steps), MAX_COLUMNS)
     means = np.add.reduceat(values, edges[:-1], axis=1) / np.diff(edges)
     totals = means.sum(axis=0)
-    # One checkpoint must not flatten every other step.
+    # Cap the axis, so that one step with a checkpoint does not flatten all the others.
     top = float(min(totals.max(), 4 * np.median(totals)) or totals.max() or 1.0)
     drawn = []
     for label, column in zip(_labels("step", timeline.steps, edges), means.T, strict=True):
@@ -127,6 +139,7 @@ def bars(timeline: StepChart) -> Bars | None:
 
 
 def cells(heat_map: HeatMap) -> Cells | None:
+    """Lay out the heat map, grouping ranks and steps to fit, or return None if it has no figure."""
     known = np.isfinite(heat_map.ms)
     if not known.any():
         return None
@@ -135,10 +148,10 @@ def cells(heat_map: HeatMap) -> Cells | None:
     sums = np.add.reduceat(np.where(known, heat_map.ms, 0.0), across[:-1], axis=1)
     counts = np.add.reduceat(known, across[:-1], axis=1, dtype=int)
     means = np.divide(sums, counts, out=np.full(sums.shape, np.nan), where=counts > 0)
-    # The worst rank of a group, not its mean: one slow rank in eight must still show.
+    # Show the worst rank of a group. The mean would hide one slow rank in eight.
     grid = np.fmax.reduceat(means, down[:-1], axis=0)
     low = float(np.nanmin(grid))
-    # At least a fifth above the low end, so that an even run looks even.
+    # Keep the top of the scale at least 20% above its bottom, so that an even run looks even.
     high = max(float(np.nanpercentile(np.fmax.reduce(grid, axis=0), 95)), 1.2 * low, low + 1e-6)
     shades = ((grid - low) / (high - low) * SHADES).clip(0, SHADES - 1)
     rows = [
@@ -159,6 +172,7 @@ def cells(heat_map: HeatMap) -> Cells | None:
 
 
 def _edges(count: int, limit: int) -> list[int]:
+    """Return the boundaries that split `count` items into at most `limit` groups."""
     return [*range(0, count, -(-count // limit)), count]
 
 

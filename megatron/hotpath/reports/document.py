@@ -1,21 +1,25 @@
-"""What a command has to say, apart from how it is shown. Every string here is plain text."""
+"""What a command has to say, apart from how it is shown.
 
+Every string is plain text. The only markup is `code` in backticks, which the page sets as code.
+"""
+
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from megatron.hotpath.analysis.findings import Finding
 from megatron.hotpath.base.text import name_numbers, printable
 
 if TYPE_CHECKING:  # `hotpath doctor` must print where numpy is broken
-    from megatron.hotpath.analysis.steps import Grid
+    from megatron.hotpath.analysis.grids import Grid
 
 Cell = str | int | float | None
 
 
 @dataclass(frozen=True)
 class Table:
-    """A column of numbers is aligned right, None is a dash, and text may hold newlines."""
+    """A table. Columns of numbers are aligned right, None is a dash, and text may hold newlines."""
 
     title: str
     columns: Sequence[str]
@@ -51,14 +55,22 @@ class Shares:
 
     title: str
     ms: Mapping[str, float]
+    percent: Mapping[str, int]  # for the legend
+
+
+class TrackSpan(NamedTuple):
+    begin_ms: float
+    end_ms: float
+    kind: str  # spans of one kind share a colour
+    label: str
 
 
 @dataclass(frozen=True)
 class Tracks:
-    """Spans of time, side by side. Only the page shows it."""
+    """Rows of time spans on one axis. Only the page shows them."""
 
     title: str
-    rows: Mapping[str, Sequence[tuple[float, float, str, str]]]  # from and to ms, kind and label
+    rows: Mapping[str, Sequence[TrackSpan]]
     note: str = ""
 
 
@@ -76,8 +88,8 @@ class Document:
     timeline: StepChart | None = None
     heat_map: HeatMap | None = None
     next_command: str = ""  # quote users' paths with shlex.quote
-    # The JSON's keys, beside "format", "findings", "warnings" and "next". Dataclasses and numpy
-    # values are welcome, and NaN becomes null.
+    # The JSON's keys, other than "format", "findings", "warnings" and "next". Values may be
+    # dataclasses or numpy values, and NaN becomes null.
     data: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -91,8 +103,28 @@ def format_cell(cell: Cell) -> str:
     return str(cell)
 
 
+def format_figure(value: float, decimals: int = 1) -> str:
+    """Format a figure with `decimals` places, or with two significant digits if it is below 1."""
+    if 0 < abs(value) < 1:
+        decimals = 1 - math.floor(math.log10(abs(value)))
+    return f"{value:,.{decimals}f}"
+
+
+class FlopsUnit(NamedTuple):
+    name: str
+    per_tflops: float
+
+
+def flops_unit(tflops: float) -> FlopsUnit:
+    """Return the largest unit in which this speed is at least 1, down to MFLOP/s."""
+    for unit in FlopsUnit("TFLOP/s", 1), FlopsUnit("GFLOP/s", 1e3):
+        if tflops * unit.per_tflops >= 1:
+            return unit
+    return FlopsUnit("MFLOP/s", 1e6)
+
+
 def headline(finding: Finding) -> str:
-    """`gc on rank 1: 12.00 ms per step`"""
+    """Return a finding's first line, such as `gc on rank 1: 12.00 ms per step`."""
     where = f" on {name_numbers('rank', finding.ranks)}" if len(finding.ranks) else ""
     if finding.ms_per_step is None:
         return f"{finding.cause}{where}"

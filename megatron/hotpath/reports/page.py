@@ -1,5 +1,6 @@
-"""A document as one HTML page that loads nothing and runs no script."""
+"""Renders a document as one HTML page that loads nothing and runs no script."""
 
+import re
 from pathlib import Path
 
 import jinja2
@@ -8,6 +9,9 @@ from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.base.text import printable
 from megatron.hotpath.reports import charts
 from megatron.hotpath.reports.document import Document, format_cell, headline
+
+# Backticks in the middle of a word, as in a user's file name, do not mark code.
+_CODE = re.compile(r"(?<![^\s(])`([^`\n]+)`(?![\w/`])")
 
 
 def to_html(document: Document) -> str:
@@ -18,7 +22,7 @@ def to_html(document: Document) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(cell=format_cell, headline=headline)
+    environment.filters.update(cell=format_cell, headline=headline, split_at_code=_CODE.split)
     page = environment.get_template("page.html").render(
         document=document,
         budget=document.budget and charts.split_bar(document.budget),
@@ -43,6 +47,7 @@ def write_page(document: Document, path: Path) -> None:
 
 
 def _holds_other_data(path: Path) -> bool:
+    """Return whether `path` is a file that holds something other than an HTML page."""
     if path.suffix.lower() in (".html", ".htm") or not path.is_file():
         return False
     with path.open("rb") as file:

@@ -1,8 +1,9 @@
-"""A document for a person at a terminal. Text goes in as `Text`, so it is never read as markup."""
+"""Prints a document in a terminal. Strings reach rich as `Text`, so are never read as markup."""
 
 import errno
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import rich.table
 from rich import box
@@ -14,7 +15,9 @@ from megatron.hotpath.base.text import printable
 from megatron.hotpath.reports.document import Document, Table, format_cell, headline
 
 _LOG_WIDTH = 120  # rich's own 80 columns would fold most tables in a log file
-_SHORT = 20  # a column no wider than this is never folded, and any other keeps this much
+_MIN_FOLDED_WIDTH = (
+    20  # a column up to this width is never folded, and a wider one keeps at least this much
+)
 
 
 class _Console(Console):
@@ -29,9 +32,10 @@ def make_console() -> Console:
 
 
 def text(words: str, style: str = "") -> Text:
+    """Return `words` as rich text, spelling out what the terminal cannot or should not print."""
     encoding = sys.stdout.encoding or "utf-8"
     safe = printable(words).encode(encoding, "backslashreplace").decode(encoding)
-    return Text.assemble((safe, style))  # a span, so that text added to it keeps its own style
+    return Text.assemble((safe, style))  # a span, so that appended text keeps its own style
 
 
 def print_document(document: Document, page: str | Path | None = None) -> None:
@@ -52,7 +56,7 @@ def print_document(document: Document, page: str | Path | None = None) -> None:
         console.print(text(f"\nWrote {page}"), soft_wrap=True)
     if document.next_command:
         console.print()
-        # Unwrapped, so that it can be pasted.
+        # The command is not wrapped, so that it can be pasted.
         console.print(text("Next: ", "bold") + text(document.next_command), soft_wrap=True)
 
 
@@ -60,18 +64,23 @@ def print_table(console: Console, table: Table) -> None:
     console.print()
     if table.title:
         console.print(text(table.title, "bold"))
-    grid, least_width = _grid(table, gap=3)
+    grid, least_width = _lay_out(table, gap=3)
     if least_width > console.width:
-        grid, least_width = _grid(table, gap=1)
-    # Better a line that runs over than a number cut in two.
+        grid, least_width = _lay_out(table, gap=1)
+    # Let lines run past the terminal's edge rather than cut a number in two.
     options = console.options.update_width(max(console.width, least_width))
     console.print(Segments(console.render(grid, options)), crop=False)
     if table.note:
         console.print(text(table.note, "dim"))
 
 
-def _grid(table: Table, gap: int) -> tuple[rich.table.Table, int]:
-    """The table and the width that it needs. With the narrow gap, headings wrap too."""
+class _Layout(NamedTuple):
+    grid: rich.table.Table
+    least_width: int
+
+
+def _lay_out(table: Table, gap: int) -> _Layout:
+    """Build rich's table with `gap` spaces between columns. With a gap of 1, headings wrap too."""
     rows = [[text(format_cell(cell)) for cell in row] for row in table.rows]
     grid = rich.table.Table(
         box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, gap // 2)
@@ -80,16 +89,16 @@ def _grid(table: Table, gap: int) -> tuple[rich.table.Table, int]:
     for index, name in enumerate(table.columns):
         pieces = name.split() if gap == 1 else [name]
         widest = max([1, *map(len, pieces), *(row[index].cell_len for row in rows)])
-        least_width += gap + min(widest, _SHORT)
+        least_width += gap + min(widest, _MIN_FOLDED_WIDTH)
         grid.add_column(
             text(name),
             justify="right" if table.is_numeric(index) else "left",
             overflow="fold",
-            width=widest if widest <= _SHORT else None,
+            width=widest if widest <= _MIN_FOLDED_WIDTH else None,
         )
     for row in rows:
         grid.add_row(*row)
-    return grid, least_width
+    return _Layout(grid, least_width)
 
 
 def _print_findings(console: Console, document: Document) -> None:

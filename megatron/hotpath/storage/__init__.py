@@ -1,5 +1,6 @@
-"""`hotpath storage`: Megatron's loader under emulated compute, with proof that the reads were cold.
+"""Measure whether storage can feed the GPUs, for `hotpath storage`.
 
-benchmark.py runs the epochs. Of the rest, only loader.py imports Megatron and only cluster.py
-talks to other ranks.
+Megatron's data loader runs with sleep in place of compute, and every node checks that the reads
+came from storage and not from the page cache. benchmark.py runs the epochs. Only loader.py imports
+Megatron, and only cluster.py communicates with other ranks.
 """

@@ -1,13 +1,13 @@
-"""The flags of `hotpath storage`. Those that Megatron has too mean what they mean there."""
+"""Define and check the flags of `hotpath storage`. Megatron's flags keep their meaning here."""
 
 import argparse
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.storage.generate import SMALLEST
-from megatron.hotpath.storage.sizes import parse_size
 
 _PATCH = "random-reads"
 _LONGEST_MS = 3_600_000
@@ -23,14 +23,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     count("--micro-batch-size", 1, "samples in each rank's batch")
     compute = parser.add_mutually_exclusive_group().add_argument
     compute("--compute-ms", type=float, metavar="T", help="a GPU's time for one micro-batch")
-    compute("--compute-from", type=Path, metavar="RUN_DIR", help="take it from a recorded run")
-    count("--epochs", 1, "default 2", 2)
+    compute(
+        "--compute-from", type=Path, metavar="RUN_DIR", help="take that time from a recorded run"
+    )
+    count("--epochs", 1, "how many epochs to measure (default 2)", 2)
     count("--steps", 2, "end each epoch after N micro-batches per rank (default: a whole pass)")
     count("--num-workers", 0, "loader workers per rank (default 2)", 2)
     add(
         "--data-cache-path", type=Path, metavar="DIR", help="put index files here and test them too"
     )
-    add("--no-mmap-bin-files", dest="mmap", action="store_false", help="read, rather than map")
+    add(
+        "--no-mmap-bin-files",
+        dest="mmap",
+        action="store_false",
+        help="read the .bin files, not map them",
+    )
     enabled = [name.strip() for name in os.environ.get("HOTPATH_ENABLE", "").split(",")]
     default = _PATCH if _PATCH in enabled else None
     add("--hotpath-enable", choices=[_PATCH], default=default, help="measure with this patch")
@@ -66,8 +73,8 @@ def check(args: argparse.Namespace) -> None:
             raise UsageError(f"--summary: cannot write {args.summary}")
 
 
-def repeat(args: argparse.Namespace, ranks: int) -> list[str]:
-    """The command that takes this measurement again."""
+def command_line(args: argparse.Namespace, ranks: int) -> list[str]:
+    """Return the command that repeats this measurement."""
     words = ["hotpath"] if ranks == 1 else ["torchrun", "...", "-m", "megatron.hotpath"]
     words += ["storage", "--data-path", *args.data_path]
     for name in (
@@ -76,7 +83,21 @@ def repeat(args: argparse.Namespace, ranks: int) -> list[str]:
     ):
         if getattr(args, name) is not None:
             words += ["--" + name.replace("_", "-"), str(getattr(args, name))]
-    return words + ["--no-mmap-bin-files"] * (not args.mmap) + ["--no-evict"] * (not args.evict)
+    if not args.mmap:
+        words.append("--no-mmap-bin-files")
+    if not args.evict:
+        words.append("--no-evict")
+    return words
+
+
+def parse_size(text: str) -> int:
+    """Parse a number of bytes. As in dd, GB is a power of 1000, and G or GiB a power of 1024."""
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([KMGTP])(IB|B|I)?|B)?", text.strip().upper())
+    if not match:
+        raise argparse.ArgumentTypeError(f"expected a size such as 500GB or 2TiB: {text!r}")
+    number, prefix, unit = match.groups()
+    power = "KMGTP".index(prefix) + 1 if prefix else 0
+    return int(float(number) * (1000 if unit == "B" else 1024) ** power)
 
 
 def _at_least(least: int) -> Callable[[str], int]:

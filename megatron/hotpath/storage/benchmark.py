@@ -1,12 +1,12 @@
-"""The epochs: build the indices, evict and verify on every node, read, and look again."""
+"""Run the epochs. Each builds its indices, evicts the files, reads, and checks the page cache."""
 
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from megatron.hotpath.base.errors import UsageError
+from megatron.hotpath.base.errors import HotpathError, UsageError
 from megatron.hotpath.base.staging import removed_afterwards
 from megatron.hotpath.base.workers import call_in_child
 from megatron.hotpath.storage import page_cache
@@ -14,7 +14,7 @@ from megatron.hotpath.storage.cluster import Cluster
 from megatron.hotpath.storage.dataset import Blend
 from megatron.hotpath.storage.evidence import observe
 from megatron.hotpath.storage.loader import Epoch, import_megatron
-from megatron.hotpath.storage.results import EpochResult, judge_nodes, summarise
+from megatron.hotpath.storage.results import EpochResult, NodeCache, judge_nodes, summarise
 from megatron.hotpath.storage.workload import Workload
 
 
@@ -27,14 +27,18 @@ def run_epochs(
     evict: bool = True,
     cache_path: Path | None = None,
 ) -> Iterator[EpochResult]:
-    """Megatron's index files are under test only in `cache_path`: elsewhere may be a tmpfs."""
-    # A directory of our own, so that a training job's cache is neither used nor evicted.
+    """Yield the result of each epoch. Every rank must call this.
+
+    Megatron's index files are evicted and checked only if `cache_path` is given. Otherwise they go
+    to the temporary folder, which may be a tmpfs.
+    """
+    # Use a new directory, so that a training job's cache is neither used nor evicted.
     name = cluster.on_first(lambda: f"hotpath-storage-{secrets.token_hex(8)}")
     scratch = (cache_path or Path(tempfile.gettempdir())) / name
     with removed_afterwards(scratch):
         cluster.on_leaders(lambda: _make_directory(scratch))
         cluster.on_all(import_megatron)
-        calibrated = cluster.on_leaders(lambda: evict and _calibrate(blend))
+        calibrated = cluster.on_leaders(lambda: evict and _calibrate_counter(blend))
         for number in range(1, epochs + 1):
             epoch = Epoch(blend, workload, number, scratch / str(number))
             yield _run_epoch(cluster, epoch, calibrated, evict, cache_path is not None)
@@ -47,18 +51,34 @@ def _run_epoch(
         indices = sorted(epoch.index_dir.glob("*.npy")) if with_indices else []
         return [*epoch.blend.files, *map(str, indices)]
 
-    # Where the directory is shared, the other leaders find rank 0's work in it.
-    cluster.on_first(lambda: call_in_child(epoch.build_indices))
-    cluster.on_leaders(lambda: call_in_child(epoch.build_indices) if cluster.rank else None)
+    # Rank 0 builds first, so that the other nodes reuse its indices if the directory is shared.
+    cluster.on_first(lambda: _in_child(epoch.build_indices))
+    cluster.on_leaders(lambda: _in_child(epoch.build_indices) if cluster.rank else None)
     before = cluster.on_leaders(lambda: observe(files(), evict=evict))
-    reads = cluster.on_all(lambda: call_in_child(lambda: epoch.read(cluster.rank)))
+    reads = cluster.on_all(lambda: _in_child(lambda: epoch.read(cluster.rank)))
     after = cluster.on_leaders(lambda: observe(files(), evict=False))
     cluster.on_leaders(lambda: shutil.rmtree(epoch.index_dir, ignore_errors=True))
 
-    states = list(zip(before, after, calibrated, strict=True))
-    nodes = judge_nodes(cluster.nodes, states, reads, evicting=evict)
-    timings = [timing for timing, _ in reads]
+    caches = list(map(NodeCache, before, after, calibrated))
+    nodes = judge_nodes(cluster.nodes, caches, reads, evicting=evict)
+    timings = [rank_reads.timing for rank_reads in reads]
     return summarise(epoch.number, timings, nodes, epoch.workload.micro_batch_size)
+
+
+def _in_child[R](work: Callable[[], R]) -> R:
+    """Call `work` in a child process, and turn any exception into a one-line `HotpathError`."""
+
+    def one_line_errors() -> R:
+        try:
+            return work()
+        except HotpathError:
+            raise
+        except Exception as error:
+            # A DataLoader worker's error quotes its whole traceback, with the cause last.
+            cause = str(error).strip().rpartition("\n")[2]
+            raise HotpathError(f"{type(error).__name__}: {cause}") from None
+
+    return call_in_child(one_line_errors)
 
 
 def _make_directory(path: Path) -> None:
@@ -68,8 +88,8 @@ def _make_directory(path: Path) -> None:
         raise UsageError(f"cannot write index files in {path.parent}: {error.strerror}") from None
 
 
-def _calibrate(blend: Blend) -> bool:
-    """On the largest file of each filesystem."""
+def _calibrate_counter(blend: Blend) -> bool:
+    """Return whether the kernel counts a cold read of the largest file on each filesystem."""
     by_size = sorted(blend.sources, key=lambda source: source.file_bytes)
     try:
         paths = [Path(source.prefix + ".bin") for source in by_size]

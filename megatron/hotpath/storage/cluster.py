@@ -1,4 +1,7 @@
-"""The ranks of a torchrun job, or this process alone, moving in step and failing together."""
+"""Run each stage of the benchmark on the ranks of a torchrun job, or in this process alone.
+
+All ranks wait for each stage to end, and an expected error on one rank is raised on all of them.
+"""
 
 import os
 import pickle
@@ -6,7 +9,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron.hotpath.base.errors import HotpathError, UsageError
 from megatron.hotpath.base.text import name_numbers
@@ -17,7 +20,7 @@ _WAIT = timedelta(days=7)  # for a slow rank's epoch. A dead rank closes its soc
 
 
 class SharedError(HotpathError):
-    """Raised on every rank at the same point, so one of them can report it."""
+    """An error that every rank raises at the same point, so that rank 0 alone can report it."""
 
     def __init__(self, message: str, exit_code: int) -> None:
         super().__init__(message)
@@ -28,8 +31,14 @@ class SharedError(HotpathError):
 class Node:
     index: int
     hostname: str
-    kernel: str
-    ranks: tuple[int, ...]  # the first is its leader
+    kernel: str  # nodes with the same value share a page cache
+    ranks: tuple[int, ...]  # the first is the node's leader, which does the work for the node
+
+
+class _Membership(NamedTuple):
+    rank: int
+    size: int
+    group: Any  # None for a single process
 
 
 class Cluster:
@@ -44,33 +53,41 @@ class Cluster:
             for index, ((_, hostname, kernel), ranks) in enumerate(members.items())
         ]
         self.node = next(node for node in self.nodes if self.rank in node.ranks)
-        self.leads = self.rank == self.node.ranks[0]
+        self.is_leader = self.rank == self.node.ranks[0]
 
     def close(self) -> None:
-        """Joins gloo's threads. One that frees a tensor while Python exits aborts the process."""
+        """Destroy the process group, which joins gloo's threads.
+
+        A gloo thread that frees a tensor while Python exits would abort the process.
+        """
         self._group = None
 
     def on_all[T](self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result, once all have finished."""
+        """Call `work` on every rank, and return the results by rank."""
         return self._run(work, True)
 
     def on_first[T](self, work: Callable[[], T]) -> T:
+        """Call `work` on rank 0, and return its result on every rank."""
         result: T = self._run(work, self.rank == 0)[0]
         return result
 
     def on_leaders[T](self, work: Callable[[], T]) -> list[T]:
-        """Every node's result. Nodes that share a kernel take turns, as they share its cache."""
+        """Call `work` on the first rank of each node, and return the results by node.
+
+        Nodes that share a kernel take turns, because they share its page cache.
+        """
         sharing: dict[str, list[Node]] = {}
         for node in self.nodes:
             sharing.setdefault(node.kernel, []).append(node)
         turn_of = {node: turn for nodes in sharing.values() for turn, node in enumerate(nodes)}
         turns = [
-            self._run(work, self.leads and turn_of[self.node] == turn)
+            self._run(work, self.is_leader and turn_of[self.node] == turn)
             for turn in range(max(turn_of.values()) + 1)
         ]
         return [turns[turn_of[node]][node.ranks[0]] for node in self.nodes]
 
     def gather(self, value: Any = None) -> list[Any]:
+        """Return every rank's `value`. With no value, this serves as a barrier."""
         if self._group is None:
             return [value]
         data = pickle.dumps(value)
@@ -90,6 +107,7 @@ class Cluster:
         return [tensor.numpy().tobytes() for tensor in everyone]
 
     def _run(self, work: Callable[[], Any], here: bool) -> list[Any]:
+        """Call `work` if `here`, and gather the results. Raise `SharedError` if any rank failed."""
         try:
             outcome = work() if here else None
         except (HotpathError, OSError) as error:
@@ -106,32 +124,33 @@ class Cluster:
 
 
 def name_nodes(nodes: list[Node]) -> str:
-    hosts = list(dict.fromkeys(node.hostname for node in nodes))
-    names = ", ".join(hosts[:3]) + (", ..." if hosts[3:] else "")
+    """Return text such as `nodes 0-1 (gpu01, gpu02)`."""
+    hostnames = list(dict.fromkeys(node.hostname for node in nodes))
+    names = ", ".join(hostnames[:3]) + (", ..." if hostnames[3:] else "")
     return f"{name_numbers('node', [node.index for node in nodes])} ({names})"
 
 
-def _connect() -> tuple[int, int, Any]:
+def _connect() -> _Membership:
     if os.environ.get("WORLD_SIZE", "1") == "1":
         if "WORLD_SIZE" not in os.environ and os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
             raise UsageError(
                 "these tasks would each run alone and evict each other's reads: "
                 "start them as `torchrun ... -m megatron.hotpath storage`"
             )
-        return 0, 1, None
+        return _Membership(0, 1, None)
     import torch.distributed as dist
 
-    # Not the default group. Seeing one, Megatron's dataset builder would wait at barriers of its
-    # own, where the other ranks hang if rank 0 fails.
+    # Do not create the default group. If there is one, Megatron's dataset builder waits at barriers
+    # of its own, where the other ranks would hang if rank 0 failed.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     try:
         store, rank, size = next(dist.rendezvous("env://", timeout=_CONNECT))
         store = dist.PrefixStore(f"hotpath-storage/{attempt}", store)
-        # Gloo would wait as long for a rank that never starts as for a slow one.
+        # Count the ranks first: gloo would wait as long as _WAIT for one that never starts.
         if store.add("arrived", 1) == size:
             store.set("complete", "")
         store.wait(["complete"], _CONNECT)
-        return rank, size, dist.ProcessGroupGloo(store, rank, size, _WAIT)
+        return _Membership(rank, size, dist.ProcessGroupGloo(store, rank, size, _WAIT))
     except ValueError as error:
         raise UsageError(f"WORLD_SIZE is set, but not by torchrun: {error}") from None
     except RuntimeError as error:

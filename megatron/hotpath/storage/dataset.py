@@ -1,4 +1,4 @@
-"""--data-path, and its files checked before Megatron maps them: a cut one would kill the reader."""
+"""Parse --data-path and check its files, because reading a truncated file crashes the loader."""
 
 import math
 import os
@@ -6,12 +6,12 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from megatron.hotpath.base.errors import UsageError
 
 # An .idx is this header (magic, version, token type, sequences, document boundaries), then each
-# sequence's length as int32, each one's place in the .bin as int64, and the boundaries as int64.
+# sequence's length as int32, each one's offset in the .bin as int64, and the boundaries as int64.
 HEADER = struct.Struct("<9sQBQQ")
 MAGIC = b"MMIDIDX\x00\x00"
 VERSION = 1
@@ -21,6 +21,8 @@ _TOKEN_BYTES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 8, 6: 8, 7: 4, UINT16: 2}
 
 @dataclass(frozen=True)
 class Source:
+    """One dataset of a blend: a .bin file and its .idx."""
+
     prefix: str
     tokens: int
     token_bytes: int
@@ -42,8 +44,13 @@ class Blend:
         return sum(source.file_bytes for source in set(self.sources))
 
 
+class _IndexSummary(NamedTuple):
+    tokens: int
+    token_bytes: int
+
+
 def read_blend(words: Sequence[str]) -> Blend:
-    """PREFIX..., or WEIGHT PREFIX..., as Megatron takes them."""
+    """Read the datasets that `words` name: prefixes, or pairs of weight and prefix."""
     try:
         weights = tuple(map(float, words[::2])) if len(words) % 2 == 0 else None
     except ValueError:
@@ -63,7 +70,7 @@ def read_blend(words: Sequence[str]) -> Blend:
 
 
 def as_prefix(word: str) -> str:
-    """Tab completion leaves a dot or a whole suffix on the end."""
+    """Return a dataset's prefix, without the dot, .bin or .idx that tab completion may add."""
     if "://" in word:
         raise UsageError(f"{word}: only mounted filesystems can be measured")
     stem, suffix = os.path.splitext(word)
@@ -87,7 +94,7 @@ def _read_source(prefix: str) -> Source:
     return Source(prefix, tokens, token_bytes, data_bytes + os.path.getsize(index))
 
 
-def _read_index(file: BinaryIO, path: str) -> tuple[int, int]:
+def _read_index(file: BinaryIO, path: str) -> _IndexSummary:
     size = os.fstat(file.fileno()).st_size
     _require_size(path, size, HEADER.size)
     magic, version, code, sequences, boundaries = HEADER.unpack(file.read(HEADER.size))
@@ -105,8 +112,8 @@ def _read_index(file: BinaryIO, path: str) -> tuple[int, int]:
 
     if integer_before(12 * sequences + 8 * boundaries, 8) != sequences:
         raise UsageError(f"{path} is damaged: its documents do not add up")
-    last_length, last_place = integer_before(4 * sequences, 4), integer_before(12 * sequences, 8)
-    return last_place // _TOKEN_BYTES[code] + last_length, _TOKEN_BYTES[code]
+    last_length, last_offset = integer_before(4 * sequences, 4), integer_before(12 * sequences, 8)
+    return _IndexSummary(last_offset // _TOKEN_BYTES[code] + last_length, _TOKEN_BYTES[code])
 
 
 def _require_size(path: str, size: int, needed: int) -> None:

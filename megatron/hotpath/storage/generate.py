@@ -10,20 +10,20 @@ import numpy as np
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.base.progress import byte_progress
 from megatron.hotpath.base.staging import staged
+from megatron.hotpath.base.text import format_size
 from megatron.hotpath.base.workers import map_in_order, worker_count
 from megatron.hotpath.storage.cluster import Cluster
 from megatron.hotpath.storage.dataset import HEADER, MAGIC, UINT16, VERSION
-from megatron.hotpath.storage.sizes import format_size
 
 SMALLEST = 64 * 1024
 _BLOCK = 16 << 20
 _DOCUMENT_TOKENS = 2048  # the mean
-_MOST_DOCUMENTS = 1 << 26  # past this they grow longer: every rank holds an array of that size
+_MOST_DOCUMENTS = 1 << 26  # every rank holds an array this long, so documents grow instead
 _MOST_WRITERS = 16  # on one node
 
 
 def generate(cluster: Cluster, prefix: str, size: int) -> None:
-    """Every rank writes its share of the blocks."""
+    """Write a dataset of `size` bytes at `prefix`. Every rank must call this, and writes a part."""
     data, index = targets = [Path(prefix + ".bin"), Path(prefix + ".idx")]
     size += -size % 8
     documents = min(size // 2 // _DOCUMENT_TOKENS, _MOST_DOCUMENTS)
@@ -32,7 +32,7 @@ def generate(cluster: Cluster, prefix: str, size: int) -> None:
         def begin() -> Path:
             _refuse_existing(targets)
             if prefix.endswith("/") or os.path.isdir(prefix):
-                # /scratch would become /scratch.bin, on another filesystem than the one meant.
+                # /scratch would become /scratch.bin, which is on another filesystem.
                 example = os.path.join(prefix, "random")
                 raise UsageError(f"{prefix} is a folder: give a prefix in it, such as {example}")
             _require_space(data, size + 20 * documents)
@@ -78,7 +78,7 @@ def _require_shared(path: Path) -> None:
 
 
 def _write_index(path: Path, tokens: int, documents: int) -> None:
-    # Megatron's builder loops in Python over lists, which takes gigabytes at this many documents.
+    # Megatron's builder would keep Python lists, which take gigabytes for this many documents.
     mean = tokens // documents
     starts = np.arange(documents + 1, dtype="<i8") * mean
     starts[1:] -= np.random.default_rng(0).integers(0, mean - 1, documents, dtype=np.int32)
@@ -91,7 +91,7 @@ def _write_index(path: Path, tokens: int, documents: int) -> None:
 
 
 def _write_share(cluster: Cluster, path: Path, size: int) -> None:
-    # One run of blocks each, so that clients do not fight over a parallel filesystem's locks.
+    # Each rank writes consecutive blocks, so that ranks do not contend for the filesystem's locks.
     blocks = range(0, size, _BLOCK)
     first, last = (len(blocks) * rank // cluster.size for rank in (cluster.rank, cluster.rank + 1))
     cores = worker_count(_MOST_WRITERS)

@@ -1,7 +1,7 @@
-"""Megatron's own dataset, sampler and loader workers.
+"""Read an epoch through Megatron's own dataset, sampler and loader workers.
 
-Call these in a child process. Megatron's index reader keeps itself, and so its mapping, alive in
-an `lru_cache`, and a mapped page cannot be evicted.
+Call the methods of `Epoch` in a child process. Megatron's index reader stays alive in an
+`lru_cache`, which keeps its file mapped, and a mapped page cannot be evicted.
 """
 
 import logging
@@ -15,14 +15,14 @@ from megatron.hotpath.base.quiet import quietly
 from megatron.hotpath.engine import Engine, State, current
 from megatron.hotpath.storage.dataset import Blend
 from megatron.hotpath.storage.page_cache import fetched_bytes
-from megatron.hotpath.storage.timing import Timing, emulate
+from megatron.hotpath.storage.timing import RankReads, emulate
 from megatron.hotpath.storage.workload import Workload
 
 _FIRST_SEED = 1234
 
 
 def import_megatron() -> None:
-    """In the parent, so that no epoch pays for it or counts its reads."""
+    """Import Megatron in the parent, so that no epoch counts the import's time or its reads."""
     try:
         with quietly():
             import megatron.core.datasets.blended_megatron_dataset_builder
@@ -31,21 +31,23 @@ def import_megatron() -> None:
 
             _tokenizer()  # the first one imports every tokenizer library
     except ImportError as error:
-        raise UsageError(f"this needs Megatron Core 0.17 or later, built ({error})") from None
+        raise UsageError(
+            f"this needs Megatron Core 0.17 or later, with its dataset helper built ({error})"
+        ) from None
 
 
 @dataclass(frozen=True)
 class Epoch:
     blend: Blend
     workload: Workload
-    number: int  # each has its own shuffle
+    number: int  # each epoch has its own shuffle
     index_dir: Path
 
     def build_indices(self) -> None:
         self.dataset()
 
-    def read(self, rank: int) -> tuple[Timing, int]:
-        """One rank's share of the epoch: its timing, and the bytes that the kernel counted."""
+    def read(self, rank: int) -> RankReads:
+        """Read one rank's share of the epoch."""
         import torch
         from megatron.training.datasets.data_samplers import MegatronPretrainingSampler
 
@@ -61,7 +63,7 @@ class Epoch:
             self.dataset(), batch_sampler=sampler, num_workers=work.num_workers
         )
         timing = emulate(batches, work.compute_ms, self._bytes_of)
-        return timing, fetched_bytes() - before
+        return RankReads(timing, fetched_bytes() - before)
 
     def _bytes_of(self, batch: dict[str, Any]) -> int:
         blended = "dataset_id" in batch
@@ -91,7 +93,7 @@ class Epoch:
             eod_mask_loss=False,
             create_attention_mask=False,  # it costs CPU time, and says nothing of storage
         )
-        # With no size, Megatron makes exactly one pass. Weights need one.
+        # Given no size, Megatron makes one pass over the data. A weighted blend needs a size.
         sizes = [self.workload.samples, 0, 0] if weights else [None] * 3
         return BlendedMegatronDatasetBuilder(GPTDataset, sizes, lambda: True, config).build()[0]
 
@@ -104,9 +106,9 @@ def _tokenizer() -> Any:
 
 
 def _apply_random_reads() -> None:
-    from megatron.hotpath.job.patches.random_reads import PATCH
+    from megatron.hotpath.job.patches.batch.random_reads import PATCH
 
-    # In a vendored tree, importing Megatron has installed it already.
+    # In a vendored tree, importing Megatron has installed the patch already.
     if any(s.patch is PATCH and s.state is State.APPLIED for s in current.statuses()):
         return
     engine = Engine([PATCH], {})

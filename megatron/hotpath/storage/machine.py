@@ -1,4 +1,4 @@
-"""This machine's memory and mounts."""
+"""Read this machine's memory limit and mounts."""
 
 import contextlib
 import os
@@ -21,11 +21,15 @@ class Mount:
 
     @property
     def stacked(self) -> bool:
+        """Whether a file's cached pages may belong to a file of another filesystem beneath."""
         return self.type in ("overlay", "unknown") or self.type.startswith("fuse")
 
     @property
     def has_own_cache(self) -> bool:
-        """On the client, beside the page cache: the ARC, a page pool, a daemon's, FS-Cache."""
+        """Whether the client caches data outside the page cache.
+
+        That is ZFS's ARC, GPFS's page pool, a FUSE daemon's own cache, or FS-Cache.
+        """
         fs_cache = any(option.partition("=")[0] == "fsc" for option in self.options)
         return self.type in ("zfs", "gpfs") or self.type.startswith("fuse") or fs_cache
 
@@ -43,7 +47,7 @@ def mounts_of(paths: Sequence[str]) -> list[Mount]:
 
 
 def kernel_id() -> str:
-    """The same for all that share a page cache, containers included."""
+    """Return an id that is equal for all processes that share a page cache, even in containers."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text()
     except OSError:
@@ -51,7 +55,7 @@ def kernel_id() -> str:
 
 
 def memory_bytes(root: Path = Path("/")) -> int:
-    """The most that this process could have cached: RAM, or the tightest cgroup limit above it."""
+    """Return the most that this process could cache: the RAM, or its lowest cgroup limit."""
     limits = [psutil.virtual_memory().total]
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()

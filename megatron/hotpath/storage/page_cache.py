@@ -1,4 +1,4 @@
-"""Ask the kernel what it has cached of a file, and make it forget. None of this needs root."""
+"""Ask the kernel how much of a file it has cached, and evict the file. Neither needs root."""
 
 import contextlib
 import ctypes
@@ -9,7 +9,7 @@ import resource
 import numpy as np
 
 PAGE = mmap.PAGESIZE
-_WINDOW = 1 << 30  # mincore answers with a byte a page, so a large file goes a piece at a time
+_WINDOW = 1 << 30  # mincore returns a byte for each page, so ask about a large file in pieces
 _CACHESTAT = 451  # Linux 6.5; the same number on every architecture
 _CALIBRATION_BYTES = 8 << 20
 
@@ -21,7 +21,10 @@ _libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
 
 
 def evict(path: str) -> None:
-    """Only a request: pages that are mapped, or on tmpfs, stay with no error. Verify it."""
+    """Ask the kernel to drop the file from the page cache.
+
+    Pages that are mapped, or on tmpfs, stay with no error, so check with `resident_bytes`.
+    """
     with open(path, "rb") as file:
         with contextlib.suppress(OSError):  # a read-only filesystem may not know fsync
             os.fsync(file.fileno())  # dirty pages are not dropped
@@ -29,18 +32,18 @@ def evict(path: str) -> None:
 
 
 def resident_bytes(path: str, *, stacked: bool = False) -> int | None:
-    """How much of the file is cached, or None where the kernel will not tell this user.
+    """Return how much of the file is cached, or None if the kernel will not tell this user.
 
     `stacked` is for overlay and FUSE mounts. Their pages can belong to a file underneath, which
-    a mapping reaches and cachestat does not.
+    mincore sees through a mapping and cachestat does not.
     """
     with open(path, "rb") as file:
         descriptor = file.fileno()
         size = os.fstat(descriptor).st_size
         pages = None if stacked else _cachestat(descriptor)
         if pages is None:
-            # To someone who may not write the file, mincore calls every page resident: even one
-            # that lies too far past the end to share a large folio with the last.
+            # If this user may not write the file, mincore reports every page as resident. Detect
+            # that with a page too far past the file's end to share a large folio with its data.
             if _mincore(descriptor, (size // _WINDOW + 2) * _WINDOW, PAGE):
                 return None
             starts = range(0, size, _WINDOW)
@@ -49,13 +52,16 @@ def resident_bytes(path: str, *, stacked: bool = False) -> int | None:
 
 
 def fetched_bytes() -> int:
-    """`read_bytes` of /proc/PID/io, for this process and the children that it has waited for."""
+    """Return the bytes read from storage by this process and the children it has waited for.
+
+    This is the counter that /proc/PID/io shows as `read_bytes`.
+    """
     who = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
     return 512 * sum(resource.getrusage(one).ru_inblock for one in who)
 
 
 def counter_sees_reads(path: str) -> bool:
-    """Whether `fetched_bytes` counts a known cold read. It misses some on NFS and Lustre."""
+    """Return whether `fetched_bytes` counts a cold read. It misses some on NFS and Lustre."""
     size = min(os.path.getsize(path), _CALIBRATION_BYTES)
     evict(path)
     before = fetched_bytes()
@@ -65,7 +71,10 @@ def counter_sees_reads(path: str) -> bool:
 
 
 def _cachestat(descriptor: int) -> int | None:
-    """Its cost follows what is cached, where mincore's follows the file's size."""
+    """Return the number of cached pages, or None if the cachestat system call fails.
+
+    Its cost grows with what is cached, whereas mincore's grows with the file's size.
+    """
     whole_file, counts = (ctypes.c_uint64 * 2)(), (ctypes.c_uint64 * 5)()
     failed = _libc.syscall(_CACHESTAT, descriptor, whole_file, counts, 0)
     return None if failed else int(counts[0])

@@ -1,13 +1,19 @@
-"""An epoch's measurements from all ranks and nodes, put together. These fields are the JSON."""
+"""Combine one epoch's measurements from all ranks and nodes. The results' fields are JSON keys."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple
 
 from megatron.hotpath.storage.cluster import Node
-from megatron.hotpath.storage.evidence import CacheState
-from megatron.hotpath.storage.timing import Timing, percentiles_ms
-from megatron.hotpath.storage.verdict import Evidence, Verdict, judge, worst
+from megatron.hotpath.storage.evidence import CacheState, CacheVerdict, Evidence, judge, worst
+from megatron.hotpath.storage.timing import RankReads, Timing, percentiles_ms
+
+
+class NodeCache(NamedTuple):
+    before: CacheState
+    after: CacheState
+    counter_calibrated: bool
 
 
 @dataclass(frozen=True)
@@ -15,53 +21,55 @@ class NodeResult:
     node: int
     hostname: str
     ranks: tuple[int, ...]
-    verdict: Verdict
+    verdict: CacheVerdict
     reasons: list[str]
-    evicted: bool  # asked for, and verified
+    evicted: bool  # eviction was asked for, and was seen to work
     eviction_errors: list[str]
     resident_bytes_before: int | None
     resident_bytes_after: int | None
     counter_calibrated: bool
     bytes_asked: int
-    bytes_fetched: int | None  # None: the kernel's counter misses reads here
+    bytes_fetched: int | None  # None if the kernel's counter misses reads on this node
     rank_au_percent: list[float]
 
 
 @dataclass(frozen=True)
 class EpochResult:
     epoch: int
-    verdict: Verdict
-    au_percent: float
+    verdict: CacheVerdict
+    au_percent: float  # accelerator utilisation: compute time over total time
     worst_rank: int
     worst_rank_au_percent: float
     samples_per_second: float
     batch_latency_ms: dict[str, float]
-    compute_ms: float  # as slept, which a busy machine stretches
+    compute_ms: float  # the time really slept, which is longer on a busy machine
     seconds: float
     bytes_asked: int
     bytes_fetched: int | None
-    amplification: float | None
+    amplification: float | None  # bytes fetched over bytes asked for
     nodes: list[NodeResult]
 
 
 def judge_nodes(
     nodes: Sequence[Node],
-    states: Sequence[tuple[CacheState, CacheState, bool]],
-    reads: Sequence[tuple[Timing, int]],
+    caches: Sequence[NodeCache],
+    reads: Sequence[RankReads],
     *,
     evicting: bool,
 ) -> list[NodeResult]:
-    """`states` is by node (before, after, calibrated), and `reads` by rank."""
+    """Return each node's result. `caches` has an entry for each node, and `reads` for each rank."""
 
-    def totals(ranks: Sequence[int]) -> tuple[int, int]:
-        return sum(reads[r][0].bytes_asked for r in ranks), sum(reads[r][1] for r in ranks)
+    def asked(ranks: Sequence[int]) -> int:
+        return sum(reads[rank].timing.bytes_asked for rank in ranks)
+
+    def fetched(ranks: Sequence[int]) -> int:
+        return sum(reads[rank].bytes_fetched for rank in ranks)
 
     results = []
-    for node, (before, after, calibrated) in zip(nodes, states, strict=True):
+    for node, (before, after, calibrated) in zip(nodes, caches, strict=True):
         machine = [rank for other in nodes if other.kernel == node.kernel for rank in other.ranks]
-        evidence = Evidence(before, after, calibrated, *totals(machine))
+        evidence = Evidence(before, after, calibrated, asked(machine), fetched(machine))
         verdict, reasons = judge(evidence)
-        asked, counted = totals(node.ranks)
         gone = before.resident_bytes is not None and not before.cached
         results.append(
             NodeResult(
@@ -75,9 +83,9 @@ def judge_nodes(
                 resident_bytes_before=before.resident_bytes,
                 resident_bytes_after=after.resident_bytes,
                 counter_calibrated=calibrated,
-                bytes_asked=asked,
-                bytes_fetched=counted if evidence.counter_holds else None,
-                rank_au_percent=[reads[rank][0].au_percent for rank in node.ranks],
+                bytes_asked=asked(node.ranks),
+                bytes_fetched=fetched(node.ranks) if evidence.counter_is_reliable else None,
+                rank_au_percent=[reads[rank].timing.au_percent for rank in node.ranks],
             )
         )
     return results

@@ -1,23 +1,26 @@
-"""A training loop with the compute replaced by sleep."""
+"""Time a training loop whose compute is replaced by sleep."""
 
 import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 _BINS_PER_E = 100  # waits are counted in bins 1% wide, which ranks can add up
 
 
 @dataclass
 class Timing:
-    """The first step starts the workers, so only `bytes_asked` and `wall_s` include it."""
+    """One rank's times in one epoch.
+
+    The first step starts the loader's workers, so only `bytes_asked` and `wall_s` include it.
+    """
 
     steps: int = 0
     compute_s: float = 0.0
     wait_s: float = 0.0
-    waits: Counter[int] = field(default_factory=Counter)
+    waits: Counter[int] = field(default_factory=Counter)  # a histogram, by bin number
     bytes_asked: int = 0
     wall_s: float = 0.0
 
@@ -27,10 +30,17 @@ class Timing:
 
     @property
     def au_percent(self) -> float:
+        """Accelerator utilisation: the share of the time that a GPU would have computed."""
         return 100 * self.compute_s / self.total_s
 
 
+class RankReads(NamedTuple):
+    timing: Timing
+    bytes_fetched: int  # from storage, as the kernel counted them
+
+
 def emulate(batches: Iterable[Any], compute_ms: float, bytes_of: Callable[[Any], int]) -> Timing:
+    """Take each batch and sleep for `compute_ms`, and time the waits for the batches."""
     timing = Timing()
     started = asked = time.perf_counter()
     for step, batch in enumerate(batches):
@@ -49,6 +59,7 @@ def emulate(batches: Iterable[Any], compute_ms: float, bytes_of: Callable[[Any],
 
 
 def percentiles_ms(timings: Iterable[Timing]) -> dict[str, float]:
+    """Return percentiles of the wait for a batch, over all the ranks' timings."""
     waits: Counter[int] = Counter()
     for timing in timings:
         waits.update(timing.waits)

@@ -1,4 +1,4 @@
-"""What each rank is to read, and how fast."""
+"""Work out how much each rank reads, and how long it computes on each micro-batch."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +27,7 @@ class Workload:
 
 
 def steps_per_pass(blend: Blend, seq_length: int, samples_per_step: int) -> int:
+    """Return the number of steps in one pass over the blend, or raise if it is under two."""
     samples = 0
     for source in blend.sources:
         if source.tokens <= seq_length:
@@ -41,7 +42,7 @@ def steps_per_pass(blend: Blend, seq_length: int, samples_per_step: int) -> int:
 
 
 def recorded_compute_ms(directory: Path) -> float:
-    """A recorded run's time per micro-batch, had it never waited for data."""
+    """Return a recorded run's time per micro-batch, without its waits for data."""
     run = load_run(directory)
     # All ranks wait for the one whose data is latest.
     step_ms = np.nanmax(run.ordinary_ms, axis=0) - np.nanmax(run.phase_ms["data"], axis=0)

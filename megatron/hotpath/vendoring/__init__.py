@@ -1,1 +1,1 @@
-"""`hotpath vendor`: Megatron trees in which hotpath is switched on. Never imports Megatron."""
+"""Switch hotpath on in a Megatron tree, for `hotpath vendor`. Nothing here imports Megatron."""

@@ -1,4 +1,4 @@
-"""What was written into a tree, with hashes: it tells our files from the user's work."""
+"""Record the hash of each file written into a tree, to tell our files from the user's edits."""
 
 import hashlib
 import json
@@ -6,7 +6,7 @@ import re
 import sysconfig
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from megatron.hotpath.base.errors import UsageError
 
@@ -16,17 +16,23 @@ FORMAT = 1
 type Hashes = dict[str, str]  # path from the tree's root -> SHA-256
 
 
-# What tools and file managers leave behind, and nobody's work. An editor's backup is not here.
-_LITTER = re.compile(
+# Files that tools and file managers create. An editor's backup is not listed: it can hold work.
+_IGNORED = re.compile(
     r"__pycache__|.*\.pyc|\.(mypy|ruff|pytest)_cache"
     r"|\.DS_Store|\._.*|Thumbs\.db|[Dd]esktop\.ini|\.directory|\.nfs[0-9a-f]+"
 )
 
 
+class Manifest(NamedTuple):
+    versions: dict[str, str]
+    files: Hashes
+
+
 def files_under(folder: Path) -> Iterator[Path]:
+    """Yield every file under `folder`, except caches and the like."""
     for parent, folders, names in folder.walk():
-        folders[:] = [name for name in folders if not _LITTER.fullmatch(name)]
-        yield from (parent / name for name in names if not _LITTER.fullmatch(name))
+        folders[:] = [name for name in folders if not _IGNORED.fullmatch(name)]
+        yield from (parent / name for name in names if not _IGNORED.fullmatch(name))
 
 
 def digest(content: bytes) -> str:
@@ -41,7 +47,7 @@ def hashes(root: Path, folder: str) -> Hashes:
 
 
 def render(versions: Mapping[str, str], files: Hashes) -> bytes:
-    """No date and no path of this machine, so the same inputs give the same tree."""
+    """Return a manifest's bytes. They hold no date or absolute path, so a tree is reproducible."""
     body = {
         "format": FORMAT,
         "built_for": sysconfig.get_config_var("SOABI"),
@@ -51,7 +57,8 @@ def render(versions: Mapping[str, str], files: Hashes) -> bytes:
     return json.dumps(body, indent=1).encode() + b"\n"
 
 
-def read(root: Path) -> dict[str, Any] | None:
+def read(root: Path) -> Manifest | None:
+    """Return the manifest of the tree at `root`, or None if it has none."""
     path = root / NAME
     if not path.exists():
         return None
@@ -59,13 +66,16 @@ def read(root: Path) -> dict[str, Any] | None:
         body = json.loads(path.read_bytes())
         if body["format"] > FORMAT:
             raise UsageError(f"{path} has format {body['format']}; upgrade megatron-hotpath")
-        return {"versions": dict(body["versions"]), "files": dict(body["files"])}
+        return Manifest(dict(body["versions"]), dict(body["files"]))
     except (ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{path} is damaged ({error!r}); restore it") from None
 
 
 def _only_line_ends_differ(path: Path, written: str | None) -> bool:
-    """As after a clone with core.autocrlf, which may convert either way."""
+    """Return whether the file has the hash `written` once its line ends are converted.
+
+    A clone with git's core.autocrlf converts them, in either direction.
+    """
     if not path.is_file():
         return False
     unix = path.read_bytes().replace(b"\r\n", b"\n")
@@ -73,7 +83,7 @@ def _only_line_ends_differ(path: Path, written: str | None) -> bool:
 
 
 def refuse_to_lose_edits(root: Path, folder: str, written: Hashes) -> None:
-    """A file that is merely gone is no loss."""
+    """Raise if the user has edited or added a file under `folder`. A deleted file is no loss."""
     edited = sorted(
         name
         for name, now in hashes(root, folder).items()

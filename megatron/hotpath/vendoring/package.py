@@ -1,4 +1,4 @@
-"""A copy of hotpath that needs nothing from its machine but torch and Megatron's own needs."""
+"""Copy hotpath into a tree, with every package it needs beyond those of torch and Megatron."""
 
 import importlib.metadata
 import shutil
@@ -11,8 +11,9 @@ from megatron.hotpath.vendoring.upstream import copy_package
 SOURCE = Path(__file__).parent.parent
 FOLDER = "megatron/hotpath"
 
-# A job needs the first two, and the commands the third. jinja2 and numpy come with torch and Core.
+# A job needs msgspec and nvtx, and the commands need rich. Torch and Core bring jinja2 and numpy.
 _BUNDLED = ("msgspec", "nvtx", "rich")
+# `is_a_copy` recognises the trees of earlier releases by this exact text.
 _FOOTER = """
 
 # Added by `hotpath vendor`: packages for a machine that lacks them. Its own come first.
@@ -22,18 +23,18 @@ sys.path.append(f"{__path__[0]}/_bundled")
 """
 
 
-# The tree's own .gitignore, such as Megatron-LM's, must hide none of our files from a commit.
+# The tree's own .gitignore, such as Megatron-LM's, must not keep our files out of a commit.
 _GITIGNORE = "!*\n__pycache__/\n"
 
 
 def is_a_copy(folder: Path) -> bool:
-    """One that `hotpath vendor` made, and not pip's or a checkout of ours."""
+    """Return whether `hotpath vendor` wrote this hotpath, rather than pip or a git checkout."""
     init = folder / "__init__.py"
     return init.is_file() and _FOOTER in init.read_text(errors="replace")
 
 
 def copy_hotpath(tree: Path) -> dict[str, str]:
-    """Return the version of everything copied."""
+    """Copy hotpath and the bundled packages into `tree`, and return the version of each."""
     from packaging.requirements import Requirement  # `hotpath doctor` must start without it
 
     target = tree / FOLDER
@@ -43,7 +44,7 @@ def copy_hotpath(tree: Path) -> dict[str, str]:
     (target / ".gitignore").write_text(_GITIGNORE)
 
     bundled = target / "_bundled"
-    shutil.rmtree(bundled, ignore_errors=True)  # there if we are ourselves such a copy
+    shutil.rmtree(bundled, ignore_errors=True)  # present if SOURCE is itself a vendored copy
     bundled.mkdir()
     (bundled / ".gitignore").write_text("# Built for one Python and one kind of CPU.\n*\n")
     versions = {"megatron-hotpath": __version__}
@@ -59,7 +60,7 @@ def copy_hotpath(tree: Path) -> dict[str, str]:
 
 
 def _copy_distribution(name: str, folder: Path) -> importlib.metadata.Distribution:
-    """With its metadata, which holds its licence."""
+    """Copy an installed package into `folder`, with its metadata, which holds its licence."""
     found = next(iter(importlib.metadata.distributions(name=name)), None)
     if found is None or not found.files:
         raise HotpathError(f"cannot copy {name} into the tree; install it with pip first")

@@ -1,7 +1,7 @@
-"""The lines of enable-hotpath.diff, put into `megatron/core/__init__.py` and taken out again.
+"""Add the lines of enable-hotpath.diff to `megatron/core/__init__.py`, or take them out again.
 
-`git apply` can only look for a blank line near the top. We parse the file, so that a fork's
-docstring or `__future__` import stays first. On upstream's trees the two give the same bytes.
+`git apply` can only look for a blank line near the top. This module parses the file, so that a
+fork's docstring or `__future__` import stays first. On upstream's trees both give the same bytes.
 """
 
 import ast
@@ -24,19 +24,20 @@ def _added_lines() -> list[bytes]:
 
 def _parse(source: bytes) -> ast.Module:
     try:
-        compile(source, TARGET, "exec", dont_inherit=True)  # which is stricter than the parser
+        compile(source, TARGET, "exec", dont_inherit=True)  # stricter than `ast.parse` alone
         return ast.parse(source)
     except (SyntaxError, ValueError) as error:
         raise UsageError(f"{TARGET} is not valid Python: {error}") from None
 
 
 def is_on(source: bytes) -> bool:
+    """Return whether `source` calls `megatron.hotpath.install()` at its top level."""
     call = _added_lines()[-1].decode()
     return any(ast.unparse(statement) == call for statement in _parse(source).body)
 
 
 def _header_length(source: bytes) -> int:
-    """How many lines must stay above ours: opening comments, docstring, `__future__` imports."""
+    """Count the lines that must stay first: opening comments, docstring, `__future__` imports."""
     module = _parse(source)
     length = 0
     for index, statement in enumerate(module.body):
@@ -59,7 +60,7 @@ def turned_on(source: bytes) -> bytes:
     lines[at:at] = [line + newline for line in _added_lines()]
     result = source.removesuffix(body) + b"".join(lines)
     with contextlib.suppress(UsageError):
-        if is_on(result):  # so it compiles, and our lines are not inside a string or a bracket
+        if is_on(result):  # it compiles, and our lines are not inside a string or a bracket
             return result
     raise UsageError(
         f"hotpath's lines do not fit after line {at} of {TARGET}; "

@@ -1,10 +1,11 @@
-"""The Megatron Core that Python would import here, found and copied without importing it."""
+"""Find and copy the Megatron Core that Python would import here, without importing it."""
 
 import importlib.metadata
 import importlib.util
 import re
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 from megatron.hotpath.base.errors import HotpathError, UsageError
 from megatron.hotpath.vendoring.manifest import files_under
@@ -14,8 +15,13 @@ NOTICE = "LICENSE-MISSING.txt"
 _REPOSITORY = "https://github.com/NVIDIA/Megatron-LM"
 
 
+class LicenceFile(NamedTuple):
+    name: str
+    content: bytes
+
+
 def find_root() -> Path:
-    """The folder that holds megatron/core: site-packages, or a checkout."""
+    """Return the folder that holds megatron/core: site-packages, or a checkout."""
     spec = importlib.util.find_spec("megatron.core")
     if spec is None or spec.origin is None:
         raise HotpathError("Megatron Core is not installed; pip install megatron-core")
@@ -23,7 +29,7 @@ def find_root() -> Path:
 
 
 def version(root: Path) -> str:
-    """From the source: package metadata is wrong where a checkout shadows the wheel."""
+    """Read Core's version from its source. Metadata is wrong where a checkout shadows a wheel."""
     path = root / "megatron/core/package_info.py"
     text = path.read_text(errors="replace") if path.is_file() else ""
     return ".".join(re.findall(r"^(?:MAJOR|MINOR|PATCH) *= *(\d+)", text, re.M)) or "unknown"
@@ -39,13 +45,14 @@ def copy_package(source: Path, target: Path) -> None:
     for path in files_under(source):
         copy = target / path.relative_to(source)
         copy.parent.mkdir(parents=True, exist_ok=True)
-        if path.is_dir():  # a link to one
+        if path.is_dir():  # a symbolic link to a folder
             copy_package(path, copy)
         else:
             shutil.copyfile(path, copy)
 
 
 def copy_megatron(root: Path, tree: Path) -> None:
+    """Copy Megatron's own packages from `root` into `tree`."""
     if tree.resolve().is_relative_to((root / "megatron").resolve()):
         raise UsageError(f"choose a folder outside {root / 'megatron'}, which is what gets copied")
     names = {path.name for path in (root / "megatron").iterdir() if path.is_dir()}
@@ -55,18 +62,18 @@ def copy_megatron(root: Path, tree: Path) -> None:
         copy_package(root / "megatron" / name, tree / "megatron" / name)
 
 
-def licence(root: Path) -> tuple[str, bytes]:
-    """A file's name and content: upstream's licence, or a notice that it shipped none."""
+def licence(root: Path) -> LicenceFile:
+    """Return Megatron's licence, or a notice that says where to find it if none was shipped."""
     wheel = _wheel(root)
     shipped = [
         Path(file.locate())
         for file in (wheel and wheel.files) or ()
         if file.parts[0].endswith(".dist-info") and file.name.upper().startswith("LICEN")
     ]
-    if root.name not in ("site-packages", "dist-packages"):  # where a LICENSE could be anyone's
+    if root.name not in ("site-packages", "dist-packages"):  # a LICENSE there could be anyone's
         shipped.append(root / LICENSE)
     if texts := [path.read_bytes() for path in shipped if path.is_file()]:
-        return LICENSE, b"\n".join(texts)
+        return LicenceFile(LICENSE, b"\n".join(texts))
 
     declared = [
         f"    {key}: {value}\n"
@@ -82,4 +89,4 @@ def licence(root: Path) -> tuple[str, bytes]:
         f"The terms are in the file {LICENSE} of {_REPOSITORY}, at that\n"
         "release. Put a copy here before you pass this tree on.\n"
     )
-    return NOTICE, notice.encode()
+    return LicenceFile(NOTICE, notice.encode())

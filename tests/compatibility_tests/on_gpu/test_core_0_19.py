@@ -1,5 +1,6 @@
 """Core 0.19, the last that saves asynchronously without nvidia-resiliency-ext."""
 
+import json
 import re
 
 from megatron.hotpath.formats import advice
@@ -24,3 +25,11 @@ def test_an_asynchronous_save_completes_and_the_audit_explains_its_waits(tmp_pat
     load = ["--load", patched.folder / "saved", "--ckpt-step", 3, "--train-iters", 5, *gpu.STOCK]
     resumed = gpu.probe(tmp_path / "resumed", *FLAGS, *load, core_version="0.19.2")
     assert jobs.numbers(resumed) == [steps[3:] for steps in jobs.numbers(stock)]
+
+
+def test_a_host_that_runs_further_ahead_reserves_no_more_memory(tmp_path):
+    flags = [*FLAGS, "--hidden-size", 2048, "--num-layers", 4, "--train-iters", 3]
+    options = {"layers": "engine", "values": False, "env": {"SIMGPU_KERNEL_US": 500}}
+    ran = gpu.stock_and_patched(tmp_path, *flags, core_version="0.19.2", **options)
+    stock, patched = (json.loads((job.folder / "probe-0.json").read_text()) for job in ran)
+    assert patched["peak_reserved_bytes"] < stock["peak_reserved_bytes"]

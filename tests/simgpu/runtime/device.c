@@ -27,10 +27,15 @@ int cudaGetDeviceCount(int *n) {
     return *n ? 0 : cudaErrorNoDevice;
 }
 int cudaGetDevice(int *device) { *device = current_device; return 0; }
-int cudaSetDevice(int device) { current_device = device; return 0; }
+static _Atomic unsigned contexts; /* a bit for each device that a thread has chosen */
+int cudaSetDevice(int device) { contexts |= 1u << device; current_device = device; return 0; }
 int cuCtxGetDevice(int *device) { return cudaGetDevice(device); }
 int cuDeviceGet(int *device, int index) { *device = index; return 0; }
-int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) { *flags = 0; *active = 1; return 0; }
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
+    *flags = 0;
+    *active = (contexts ? contexts : 1) >> device & 1; /* device 0 needs no choosing */
+    return 0;
+}
 int cudaDriverGetVersion(int *version) { *version = RUNTIME_VERSION; return 0; }
 int cudaRuntimeGetVersion(int *version) { *version = RUNTIME_VERSION; return 0; }
 int cuDriverGetVersion(int *version) { *version = RUNTIME_VERSION; return 0; }

@@ -1,6 +1,7 @@
-"""Stands in for flash-attn's kernels, which would take hours to build and could not run.
+"""Replace flash-attn's kernels, which would take hours to build and could not run.
 
-It allocates what they do, and never the matrix of scores. flash-attn's own Python is on top.
+These functions allocate what the real kernels allocate, which never includes the matrix of scores.
+flash-attn's own Python code calls them.
 """
 
 import functools
@@ -12,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 
 def _attend(seed, dropout, scale, causal, *qkv):
-    """The seed gives the backward pass the same dropout as the forward pass."""
+    """Compute attention. `seed` gives the backward pass the same dropout as the forward pass."""
     q, k, v = (tensor.transpose(1, 2) for tensor in floats(qkv))
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(int(seed[0]) if dropout else 0)
@@ -41,7 +42,7 @@ def fwd(q, k, v, out, alibi, dropout, scale, causal, left, right, softcap, *rest
 
 def bwd(grad, q, k, v, out, log_sums, dq, dk, dv, alibi, dropout, scale, causal, *rest):
     row_sums = torch.empty_like(log_sums)
-    # For the length of the call: dq in float32, and dk and dv for each query head.
+    # The real kernel holds these during the call: dq in float32, and dk and dv for each query head.
     scratch = [torch.empty_like(q, dtype=torch.float32)]
     scratch += [torch.empty_like(q), torch.empty_like(q)] if k.shape != q.shape else []
 

@@ -1,10 +1,10 @@
-"""Python imports this as it starts. It installs the simulated GPU's Python half."""
+"""Install the Python half of the simulated GPU. Python imports this module as it starts."""
 
 import importlib
 import importlib.util
 import sys
 
-# A module -> the function of ours that is given it once it has run.
+# For each module, the function to call with it once it has been imported.
 _HOOKS = {
     "torch": "simulated:install",
     "transformer_engine.common": "simulated.engine_values:install",

@@ -5,7 +5,7 @@ import pytest
 from megatron.hotpath.commands import main
 from megatron.hotpath.formats.phases import Phase
 from tests.records import both, on, write
-from tests.unit_tests.analysis.traces.builders import NODE, TraceBuilder
+from tests.traces import NODE, TraceBuilder
 
 ALL = range(4)
 

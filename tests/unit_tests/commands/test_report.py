@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -6,6 +7,9 @@ import pytest
 
 from megatron.hotpath.analysis.sources.records import reader
 from megatron.hotpath.commands import main
+from megatron.hotpath.formats.pulse import Failure
+from megatron.hotpath.formats.record import COUNTS
+from tests import pulses
 from tests.records import both, on, write
 
 
@@ -171,3 +175,99 @@ def test_the_page_shows_the_budget_and_the_pipeline(tmp_path, report):
     report(write(tmp_path, on([3], forward=200), stages=4), "--html", tmp_path / "r.html")
     page = (tmp_path / "r.html").read_text()
     assert 'title="stage_imbalance: ' in page and page.count('title="backward of microbatch') == 32
+
+
+@pytest.mark.parametrize(
+    ("mega_operations", "speed"),
+    [(4 * 93_700_000, "100.0 TFLOP/s"), (4 * 93_700, "100.0 GFLOP/s"), (4 * 30, "32.0 MFLOP/s")],
+)
+def test_a_small_speed_keeps_its_digits(tmp_path, capsys, mega_operations, speed):
+    write(tmp_path, on(range(4), mega_operations=mega_operations), noise=0)
+    main(["report", str(tmp_path), "--peak-tflops", "1000"])
+    out = capsys.readouterr().out
+    assert f"{speed} on each rank" in out and float(re.search(r"MFU (\S+)%", out)[1]) > 0
+    main(["compare", str(tmp_path), str(tmp_path)])
+    figure, unit = speed.split()
+    assert re.search(rf"{unit} on each rank +{figure}", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        pytest.param(on(range(4), [20], evaluation=2000), id="evaluation"),
+        pytest.param(on([3], [20], logging=1000), id="one slow step"),
+    ],
+)
+def test_the_ideal_steps_share_is_one_figure_everywhere(tmp_path, capsys, fault):
+    main(["report", str(write(tmp_path, fault)), "--html", str(tmp_path / "r.html")])
+    out, page = capsys.readouterr().out, (tmp_path / "r.html").read_text()
+    in_table = re.search(r"^ideal step +\S+ +(\d+)", out, re.MULTILINE)[1]
+    assert int(in_table) < 100
+    assert f"the ideal step is {in_table}% of the mean step" in out
+    assert f"</i>ideal {in_table}%<" in page
+
+
+def test_a_hung_jobs_report_shows_the_culprit_and_leads_to_its_stacks(tmp_path, capsys):
+    ranks = [pulses.one(rank, waits=rank != 1, idle=400) for rank in range(4)]
+    main(["report", str(pulses.write(write(tmp_path), ranks))])
+    out = capsys.readouterr().out
+    assert "Ranks at fault" in out and "level_39" in out
+    assert out.endswith(f"Next: hotpath capture {tmp_path} stacks --ranks 1\n")
+
+
+def test_a_crashed_jobs_report_does_not_send_the_user_back_to_status(tmp_path, report):
+    failure = Failure("ValueError: no", 12, "forward", 5.0, pulses.ASLEEP, secondary=False)
+    crashed = pulses.one(0, ranks=1, waits=False, idle=0, ending="exception", failure=failure)
+    pulses.write(tmp_path, [crashed])
+    assert report(tmp_path)["next"] == "hotpath doctor"
+    found = report(write(tmp_path, ranks=1, steps=range(1, 101)))
+    assert found["verdict"] == "interrupted"
+    assert found["next"] == f"hotpath report {tmp_path} --steps 51-100 --html report.html"
+
+
+def rewritten(folder, change):
+    for path in folder.glob("rank-*.jsonl"):
+        lines = [json.loads(line) for line in path.read_text().splitlines()]
+        change(lines)
+        path.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    return str(folder)
+
+
+def test_a_wait_that_is_longer_than_its_phase_is_a_damaged_line(tmp_path, capsys):
+    def lengthen(lines):
+        for line in lines[10:]:
+            line["host_wait_us"] = [2**53] * len(line["host_wait_us"])
+
+    folder = rewritten(write(tmp_path, on([1], gc=50)), lengthen)
+    assert main(["report", folder, "--json", "--html", f"{folder}/page.html"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["steps"] == 9 and "damaged lines" in found["warnings"][0]
+
+
+@pytest.mark.parametrize("count", COUNTS)
+def test_a_record_may_lack_any_count(tmp_path, capsys, count):
+    def drop(lines):
+        place = lines[0]["counts"].index(count)
+        for line in lines:
+            del line["counts"][place]
+
+    assert main(["report", rewritten(write(tmp_path, on([2], backward=90)), drop)]) == 0
+    assert "straggler on rank 2" in capsys.readouterr().out
+
+
+def test_a_deeply_nested_line_among_the_slow_steps_is_skipped(tmp_path, capsys):
+    folder = write(tmp_path, on([2], backward=90))
+    (folder / "watch").mkdir()
+    (folder / "watch/rank-00000.slow").write_text(f'{{"x":{"[" * 200_000}{"]" * 200_000}}}\n')
+    assert main(["report", str(folder), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["slow_places"] == []
+
+
+def test_a_password_that_an_earlier_release_stored_is_not_shown(tmp_path, capsys):
+    def store(lines):
+        lines[0]["settings"] = {"metrics_backend": "postgres://me:hidden@db/x"}
+
+    old, new = (write(tmp_path / name, on([2], backward=90)) for name in "ab")
+    rewritten(new, lambda lines: lines[0].update(settings={"metrics_backend": "none"}))
+    main(["compare", rewritten(old, store), str(new)])
+    assert "postgres://[redacted]@db/x" in capsys.readouterr().out

@@ -10,8 +10,8 @@ import pytest
 
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.commands import doctor, main
-from megatron.hotpath.doctor import dataset_helper, filesystems, problems
-from megatron.hotpath.doctor.machine import LIBRARIES, Library, Machine, Megatron, Trial
+from megatron.hotpath.doctor import checkup, dataset_helper, filesystems, machine, problems
+from megatron.hotpath.doctor.machine import LIBRARIES, Library, Machine, Megatron, ProbeResult
 from megatron.hotpath.reports import show
 from tests import venvs
 
@@ -24,7 +24,7 @@ def node(libraries=None, built_for=("sm_90", "sm_100"), devices=8, environ=None,
     return Machine(
         dataclasses.replace(CORE, **megatron),
         dict.fromkeys(LIBRARIES, Library("ok", "2.8.0a0")) | (libraries or {}),
-        Trial({"cuda": "12.9", "built_for": built_for, "devices": [B200] * devices}),
+        ProbeResult({"cuda": "12.9", "built_for": built_for, "devices": [B200] * devices}),
         [],
         environ or {},
     )
@@ -36,7 +36,7 @@ OLD_CORE = {"version": "0.16.1", "installed_version": ""}
 
 
 @pytest.mark.parametrize(
-    ("machine", "expected"),
+    ("facts", "expected"),
     [
         (node(), []),
         (node({"torch": Library("ok", "2.16.0a0")}), ["new-torch"]),
@@ -58,12 +58,12 @@ OLD_CORE = {"version": "0.16.1", "installed_version": ""}
         (node(helper_fault="no make"), ["dataset-helper"]),
     ],
 )
-def test_known_bad_combinations(machine, expected):
-    assert [problem.name for problem in problems.find(machine, [])] == expected
+def test_known_bad_combinations(facts, expected):
+    assert [problem.name for problem in problems.find(facts, [])] == expected
 
 
 def test_a_gpu_node_is_described(capsys):
-    show(doctor.describe(node(), [], [], []))
+    show(doctor.describe(checkup.Checkup(node(), [], [], [], has_dataset=False)))
     said = capsys.readouterr().out
     assert "8 x NVIDIA B200 (178 GiB)" in said and "No problem found" in said
 
@@ -93,6 +93,30 @@ def test_it_reports_a_wreck_of_an_install(tmp_path, monkeypatch, capsys):
     }
 
 
+def test_a_training_loop_that_cannot_be_imported_is_fatal(tmp_path):
+    venvs.write_files(tmp_path, {"core/__init__.py": ""})
+    location = ProbeResult({"path": str(tmp_path / "core"), "has_training": True})
+
+    def error(loop):
+        survey = ProbeResult({"import_errors": {loop: "ImportError('abi')"}})
+        return machine._megatron(location, survey).error
+
+    assert not error("megatron.bridge.training.train")
+    found = problems.find(node(error=error("megatron.training.training")), [])
+    assert [(p.name, p.fatal, "abi" in p.what) for p in found] == [("megatron-import", True, True)]
+
+
+def test_an_older_copy_of_hotpath_in_this_folder_is_a_warning(tmp_path, monkeypatch):
+    files = {"megatron/hotpath/__init__.py": "def install(): pass", "megatron/core/__init__.py": ""}
+    venvs.write_files(tmp_path, files)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(machine, "LIBRARIES", {})
+    found = machine.examine()
+    assert (found.megatron.error, found.outdated_hotpath) == ("", f"{tmp_path}/megatron/hotpath")
+    healthy = dataclasses.replace(node(), outdated_hotpath=found.outdated_hotpath)
+    assert [(p.name, p.fatal) for p in problems.find(healthy, [])] == [("old-hotpath", False)]
+
+
 def test_data_paths_are_taken_as_megatron_takes_them(tmp_path):
     (tmp_path / "a.idx").touch()
     blend = ["0.3", str(tmp_path / "a"), "7", str(tmp_path)]
@@ -108,10 +132,11 @@ def test_a_slow_filesystem_is_a_problem(tmp_path, monkeypatch):
     assert [problem.name for problem in problems.find(node(), [cost])] == ["slow-metadata"]
 
 
-def test_only_a_dataset_is_sent_on_to_the_storage_benchmark(tmp_path):
+def test_only_a_dataset_is_sent_on_to_the_storage_benchmark(tmp_path, monkeypatch):
     (tmp_path / "corpus.idx").touch()
+    monkeypatch.setattr(checkup, "examine", lambda: node(path=""))
     dataset, folder = (
-        doctor.describe(node(), [], [], [str(path)]).next_command
+        doctor.describe(checkup.check_machine([str(path)])).next_command
         for path in (tmp_path / "corpus", tmp_path)
     )
     assert dataset.startswith("hotpath storage") and folder == "hotpath patches"

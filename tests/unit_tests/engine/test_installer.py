@@ -48,7 +48,7 @@ def start(tmp_path, monkeypatch):
 
 
 def adding(suffix, target="toy_lib:greet", **options):
-    return Swap(target, lambda original, module: lambda *a: original(*a) + suffix, **options)
+    return Swap(target, lambda original: lambda *a: original(*a) + suffix, **options)
 
 
 def patch(name, *swaps, **options):
@@ -56,7 +56,7 @@ def patch(name, *swaps, **options):
 
 
 def raising(error):
-    def replace(original, module):
+    def replace(original):
         raise error
 
     return Swap("toy_lib:greet", replace)
@@ -83,7 +83,7 @@ def shout(name):
 
 
 def test_undo_leaves_the_patchs_own_module_alone(start):
-    engine = start(patch("a", Swap("toy_lib:greet", lambda original, module: shout)))
+    engine = start(patch("a", Swap("toy_lib:greet", lambda original: shout)))
     assert hello() == "X"
     engine.uninstall()
     assert (hello(), shout("x")) == ("x", "X")
@@ -119,8 +119,8 @@ def test_a_patch_that_fails_in_a_later_module_is_taken_out_whole_with_its_depend
         (adding("a", needs=("Base.absent",)), State.SKIPPED, "has no Base.absent"),
         (adding("a", parameters=("name", "colour")), State.SKIPPED, "takes no colour"),
         (adding("a", "toy_lib:absent", optional=True), State.NOT_NEEDED, "has no absent"),
-        (adding("a", "toy_moved:other"), State.SKIPPED, "cannot import toy_moved"),
-        (adding("a", "toy_moved:other", optional=True), State.NOT_NEEDED, "cannot import"),
+        (adding("a", "toy_moved:other"), State.SKIPPED, "toy_moved is not available"),
+        (adding("a", "toy_moved:other", optional=True), State.NOT_NEEDED, "not available"),
         (raising(NotNeeded("fixed upstream")), State.NOT_NEEDED, "fixed upstream"),
         (raising(CannotApply("too odd")), State.SKIPPED, "too odd"),
         (raising(ImportError("a bug")), State.SKIPPED, "a bug"),

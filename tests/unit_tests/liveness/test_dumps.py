@@ -67,7 +67,7 @@ def test_verdicts(tmp_path, capsys, name, encode):
     dumps, expected = CASES[name]
     culprits, found = status(tmp_path, capsys, dumps, encode)
     assert (found["state"], culprits, found["warnings"]) == ("hung", expected, [])
-    assert ("Cannot tell" in found["evidence"]) == (not expected)
+    assert ("Cannot tell" in found["evidence"]) == (not expected) and not found["next"]
 
 
 def test_with_nothing_unfinished_there_is_no_hang(tmp_path, capsys):
@@ -104,3 +104,21 @@ def test_published_hangs(tmp_path, capsys, name, expected):
             shutil.copyfile(file, tmp_path / file.name)
     culprits, found = status(tmp_path, capsys)
     assert (culprits, found["warnings"]) == (expected, ["There is no dump of rank 3."])
+
+
+def test_a_batch_of_transfers_has_the_state_of_its_last_entry(tmp_path, capsys):
+    def batch(rank, last):
+        return [
+            ("1", f"send {rank}->{1 - rank}!", 2),
+            ("1", f"recv {rank}<-{1 - rank}!", 2),
+            ("1", last, 2),
+        ]
+
+    dumps = [
+        dump(*batch(0, "coalesced"), *batch(0, "coalesced!"), ranks=2),
+        dump(*batch(1, "coalesced"), ranks=2),
+    ]
+    for entry in (entry for each in dumps for entry in each["entries"]):
+        entry["collective_seq_id"] = 0  # a batch takes no number
+    culprits, found = status(tmp_path, capsys, dumps)
+    assert culprits == [1] and "with rank 1" in found["evidence"]

@@ -123,7 +123,7 @@ def test_a_dead_worker_fails_the_run(run, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(Encoder, "encode_chunk", lambda self, chunk: os._exit(9))
     assert run(TWO) == 1
     assert "worker process died" in capsys.readouterr().err
-    assert contents(tmp_path / "out") == {}
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("flag", NOT_IMPLEMENTED)

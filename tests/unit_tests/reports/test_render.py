@@ -45,6 +45,13 @@ def test_users_text_stays_text_in_a_page_that_loads_nothing():
     assert page.text.count(SHOWN) == 14
 
 
+def test_backticks_become_code_in_a_page_and_what_they_hold_stays_text():
+    finding = Finding("gc", [], None, "In /a`b`c.py.", "Run `hotpath trace <b>` (or `x`); 1 ` 2.")
+    page = to_html(Document("", findings=[finding], warnings=["See `y`."]))
+    assert "Run <code>hotpath trace &lt;b&gt;</code> (or <code>x</code>); 1 ` 2." in page
+    assert "In /a`b`c.py." in page and "See <code>y</code>." in page
+
+
 def test_users_text_stays_text_in_a_terminal(capsys):
     show(DOCUMENT)
     out = capsys.readouterr().out

@@ -6,14 +6,17 @@ from collections import Counter
 import psutil
 import pytest
 
+from megatron.hotpath.reports.views.storage import describe
 from megatron.hotpath.storage import timing
+from megatron.hotpath.storage.arguments import parse_size
 from megatron.hotpath.storage.cluster import Node
-from megatron.hotpath.storage.evidence import CacheState
+from megatron.hotpath.storage.dataset import Blend
+from megatron.hotpath.storage.evidence import CacheState, Evidence, judge
 from megatron.hotpath.storage.machine import memory_bytes
+from megatron.hotpath.storage.outcome import Caveat, NextStep, Outcome, SizeCheck
 from megatron.hotpath.storage.results import judge_nodes, summarise
-from megatron.hotpath.storage.sizes import parse_size
-from megatron.hotpath.storage.timing import Timing, emulate, percentiles_ms
-from megatron.hotpath.storage.verdict import Evidence, judge
+from megatron.hotpath.storage.timing import RankReads, Timing, emulate, percentiles_ms
+from megatron.hotpath.storage.workload import Workload
 
 EMPTY, FULL = CacheState(0), CacheState(1000)
 
@@ -44,7 +47,7 @@ def test_au_and_latency_for_a_loader_with_known_delays(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("evidence", "verdict", "words", "counter_holds"),
+    ("evidence", "verdict", "words", "counter_is_reliable"),
     [
         (Evidence(EMPTY, FULL, True, 100, 1000), "cold", "", True),
         (Evidence(EMPTY, FULL, False, 100, 0), "cold", "", False),
@@ -56,9 +59,9 @@ def test_au_and_latency_for_a_loader_with_known_delays(monkeypatch):
     ],
     ids=["cold", "blind-counter", "neighbour", "repeats", "no-page-cache", "error", "both"],
 )
-def test_verdict(evidence, verdict, words, counter_holds):
+def test_verdict(evidence, verdict, words, counter_is_reliable):
     found, reasons = judge(evidence)
-    assert (found, evidence.counter_holds) == (verdict, counter_holds)
+    assert (found, evidence.counter_is_reliable) == (verdict, counter_is_reliable)
     assert words in reasons[0] if words else not reasons
 
 
@@ -66,11 +69,43 @@ def test_one_slow_rank_and_one_blind_node_are_not_averaged_away():
     nodes = [Node(0, "a", "kernel a", (0, 1)), Node(1, "b", "kernel b", (2,))]
     timings = [Timing(10, 1.0, wait, Counter({0: 10}), 100) for wait in (0.0, 3.0, 0.0)]
     states = [(EMPTY, FULL, True), (CacheState(None, [], ["unseen"]), CacheState(None), False)]
-    reads = list(zip(timings, (500, 500, 0), strict=True))
+    reads = list(map(RankReads, timings, (500, 500, 0)))
     epoch = summarise(1, timings, judge_nodes(nodes, states, reads, evicting=True), 2)
     assert (epoch.au_percent, epoch.worst_rank, epoch.worst_rank_au_percent) == (75, 1, 25)
     assert (epoch.samples_per_second, epoch.verdict, epoch.amplification) == (15, "unknown", None)
     assert [(n.evicted, n.bytes_fetched) for n in epoch.nodes] == [(True, 1000), (False, None)]
+
+
+def outcome(wait_s=0.0, fetched=1000, before=EMPTY, evicting=True, steps=100, dataset_bytes=50):
+    """One rank that computed for 1 s and asked for 1,000 bytes, on a node of 10 bytes of memory."""
+    nodes, timings = [Node(0, "a", "kernel", (0,))], [Timing(100, 1.0, wait_s, Counter([0]), 1000)]
+    reads = [RankReads(timings[0], fetched)]
+    epoch = summarise(
+        1, timings, judge_nodes(nodes, [(before, FULL, True)], reads, evicting=evicting), 1
+    )
+    work = Workload(8, 1, compute_ms=10, ranks=1, steps=steps)
+    return Outcome(Blend((), None), work, nodes, SizeCheck(dataset_bytes, 10), [epoch], evicting)
+
+
+CACHED = CacheState(1000, ["cached"])
+
+
+@pytest.mark.parametrize(
+    ("result", "feeds_gpus", "caveats", "next_step"),
+    [
+        (outcome(wait_s=0.11), True, [], NextStep.DONE),
+        (outcome(wait_s=0.12), False, [], NextStep.DONE),
+        (outcome(fetched=4000), True, [Caveat.AMPLIFIED], NextStep.TRY_RANDOM_READS),
+        (outcome(dataset_bytes=49), True, [Caveat.SMALL_DATASET], NextStep.DONE),
+        (outcome(steps=39), True, [Caveat.FEW_STEPS], NextStep.DONE),
+        (outcome(before=CACHED, evicting=False), None, [], NextStep.EVICT),
+        (outcome(before=CACHED), None, [], NextStep.GENERATE_DATASET),
+    ],
+)
+def test_the_conclusions_are_fields_that_the_view_words(result, feeds_gpus, caveats, next_step):
+    assert (result.feeds_gpus, result.caveats, result.next_step) == (feeds_gpus, caveats, next_step)
+    document = describe(result, ["hotpath", "storage"])
+    assert (document.data["feeds_gpus"], len(document.warnings)) == (feeds_gpus, len(caveats))
 
 
 @pytest.mark.parametrize(

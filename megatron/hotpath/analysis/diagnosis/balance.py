@@ -1,18 +1,21 @@
-"""Work that is spread unevenly: over ranks and microbatches, or over a pipeline's stages."""
+"""Finds work that is spread unevenly over ranks and microbatches, or over a pipeline's stages."""
 
 from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from megatron.hotpath.analysis.diagnosis.suspects import Suspect, phase_name, ranks_of
-from megatron.hotpath.analysis.model.changes import Prediction
-from megatron.hotpath.analysis.model.replay import Model
-from megatron.hotpath.analysis.model.work import Cure, Work
-from megatron.hotpath.analysis.steps import members_of, peer_mean, quantile
+from megatron.hotpath.analysis.diagnosis.candidates import Candidate, name_phase, ranks_of
+from megatron.hotpath.analysis.grids import peer_mean, quantile, rows_by_group
+from megatron.hotpath.analysis.model.predictions import Prediction
+from megatron.hotpath.analysis.model.replay import StepModel
+from megatron.hotpath.analysis.model.work import Fix, Work
 
 
-def uneven_work(model: Model, work: Work) -> Suspect:
-    """The cure gives each rank the mean of its peers in that step, and evens its microbatches."""
+def uneven_work(model: StepModel, work: Work) -> Candidate:
+    """Return the candidate for lateness that moves between ranks or microbatches.
+
+    Its fix gives each rank the mean work of its peers in that step, in equally long microbatches.
+    """
     run, stages = model.run, model.layout.stages
     peers: dict[str, Sequence[Hashable]] = {"data": run.roles, "loop": [0] * len(stages)}
     over = {
@@ -21,13 +24,13 @@ def uneven_work(model: Model, work: Work) -> Suspect:
     }
     behind = np.asarray(sum(over.values()))
     part = max(over, key=lambda name: over[name].max(axis=0).sum())
-    lasts = np.bincount(behind.argmax(axis=0))
+    times_last = np.bincount(behind.argmax(axis=0))
     if behind.max(axis=0).mean() > 0.01 * run.step_ms:
         evidence = (
             f"The last rank to arrive is {behind.max(axis=0).mean():,.1f} ms behind the mean, most "
-            f"of it in {phase_name(run, 'other' if part == 'loop' else part)}. It changes from "
-            f"step to step: {(lasts > 0).sum()} ranks have been last, and none in more than "
-            f"{lasts.max()} of {len(run.steps)} steps. No node is at fault."
+            f"of it in {name_phase(run, 'other' if part == 'loop' else part)}. It changes from "
+            f"step to step: {(times_last > 0).sum()} ranks have been last, and none in more than "
+            f"{times_last.max()} of {len(run.steps)} steps. No node is at fault."
         )
     elif model.turns_ms.mean() > 0.01 * run.step_ms:
         evidence = (
@@ -41,13 +44,16 @@ def uneven_work(model: Model, work: Work) -> Suspect:
         "their squared lengths. With experts, see --moe-router-load-balancing-type and "
         "--moe-expert-capacity-factor. `hotpath capture DIR modules` shows which part varies."
     )
-    return Suspect("uneven_work", [], evidence, advice, Cure(over, evens=True))
+    return Candidate("uneven_work", [], evidence, advice, Fix(over, evens_microbatches=True))
 
 
-def stage_imbalance(model: Model, work: Work, predictions: list[Prediction]) -> Suspect:
-    """The cure scales each stage's passes, so that in a typical step all stages are alike."""
+def stage_imbalance(model: StepModel, work: Work, predictions: list[Prediction]) -> Candidate:
+    """Return the candidate for the pipeline stage that works longest.
+
+    Its fix scales each stage's passes, so that all stages take equally long in a typical step.
+    """
     run, stages = model.run, np.array(model.layout.stages)
-    members = members_of(stages.tolist())
+    members = rows_by_group(stages.tolist())
     over = {part: np.zeros_like(work.ms[part]) for part in ("forward", "backward")}
     for part, saved in over.items():
         by_stage = np.array([work.ms[part][rows].mean(axis=0) for rows in members])
@@ -64,16 +70,18 @@ def stage_imbalance(model: Model, work: Work, predictions: list[Prediction]) -> 
     }.get(stage, "--pipeline-model-parallel-layout")
     phase = max(over, key=lambda name: over[name][top].sum())
     moves = [each for each in predictions if each.change == "move_layer"]
-    return Suspect(
+    return Candidate(
         "stage_imbalance",
         ranks_of(run, excess >= excess[top] / 2),
         f"Pipeline stage {stage} (of 0-{last}) works {excess[top]:,.1f} ms per step longer than "
-        f"the mean stage, most of it in {phase_name(run, phase)}. The other stages wait for it.",
-        f"Give that stage fewer layers with {flag}, or take other work off it.{gains(moves)}",
-        Cure(over, evens_chunks=True),
+        f"the mean stage, most of it in {name_phase(run, phase)}. The other stages wait for it.",
+        f"Give that stage fewer layers with {flag}, or take other work off it."
+        + describe_gains(moves),
+        Fix(over, evens_chunks=True),
     )
 
 
-def gains(predictions: list[Prediction]) -> str:
-    said = "; ".join(f"{each.gain_ms:,.1f} ms with {each.how}" for each in predictions)
-    return f" For the same tokens, the replay gains {said}." if said else ""
+def describe_gains(predictions: list[Prediction]) -> str:
+    """Return a sentence to append to advice, or nothing if there is no prediction."""
+    gains = "; ".join(f"{each.gain_ms:,.1f} ms with {each.how}" for each in predictions)
+    return f" For the same tokens, the replay gains {gains}." if gains else ""

@@ -1,81 +1,115 @@
-"""Accounts for a run's mean step: cures one cause after another, and replays what is left."""
+"""Splits a run's mean step into a budget, by removing one cause after another in a replay."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from megatron.hotpath.analysis.diagnosis import balance, built_in, left_over, stalls, trends
-from megatron.hotpath.analysis.diagnosis.floors import RECURRING, Floors
-from megatron.hotpath.analysis.diagnosis.lateness import Lateness
-from megatron.hotpath.analysis.diagnosis.shared_waste import SharedWaste
-from megatron.hotpath.analysis.diagnosis.suspects import Suspect
+from megatron.hotpath.analysis.diagnosis import balance, setup_costs, stalls, trends
+from megatron.hotpath.analysis.diagnosis.candidates import Candidate
+from megatron.hotpath.analysis.diagnosis.job_wide import JobWideCauses
+from megatron.hotpath.analysis.diagnosis.lateness import LateRanks
+from megatron.hotpath.analysis.diagnosis.thresholds import MIN_RECURRENCES, Thresholds
+from megatron.hotpath.analysis.diagnosis.unexplained import one_slow_step, unexplained_finding
 from megatron.hotpath.analysis.findings import Finding, costliest_first
-from megatron.hotpath.analysis.model.changes import Pipelines, Prediction
-from megatron.hotpath.analysis.model.replay import Model
-from megatron.hotpath.analysis.model.work import Cure
+from megatron.hotpath.analysis.grids import Series, max_over_ranks, mean
+from megatron.hotpath.analysis.model.predictions import (
+    PipelineAnalysis,
+    PipelineSummary,
+    Prediction,
+)
+from megatron.hotpath.analysis.model.replay import StepModel
+from megatron.hotpath.analysis.model.work import Fix
 from megatron.hotpath.analysis.sources.run import Run
-from megatron.hotpath.analysis.steps import Series, mean, worst
 from megatron.hotpath.base import numa
 from megatron.hotpath.base.text import name_numbers
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The mean step, split into parts that add up to it."""
+
+    ms: dict[str, float]  # `ideal` first, then each cause and `evaluation`, and `unexplained` last
+    ideal_parts: dict[str, float]  # `work`, `pipeline_bubble` and `exposed_comm`: the ideal step
+
+    @property
+    def mean_step_ms(self) -> float:
+        return sum(self.ms.values())
+
+    @property
+    def percent(self) -> dict[str, int]:
+        """Each part's share of the mean step. Every table, chart and sentence uses this figure."""
+        return {name: self.percent_of_step(ms) for name, ms in self.ms.items()}
+
+    def percent_of_step(self, ms: float) -> int:
+        return round(100 * ms / (self.mean_step_ms or 1))
 
 
 @dataclass(frozen=True)
 class Diagnosis:
     findings: list[Finding]  # costliest first
     warnings: list[str]
-    budget: dict[str, float]  # `ideal`, causes, `evaluation` and `unexplained`: the mean step
-    ideal_parts: dict[str, float]
-    pipelines: Pipelines | None
-    predictions: list[Prediction]
+    budget: Budget
+    pipeline: PipelineSummary | None  # None if the job has no pipeline that can be replayed
 
 
-class _Accounts:
-    def __init__(self, model: Model, floors: Floors) -> None:
-        self.model, self.floors = model, floors
-        self.work, self.step_ms = model.work, model.replayed  # with the cures so far
+class _Ledger:
+    """Tracks the replay as causes are removed, and collects the budget and the findings."""
+
+    def __init__(self, model: StepModel, thresholds: Thresholds) -> None:
+        self.model, self.thresholds = model, thresholds
+        self.work, self.step_ms = model.work, model.replayed  # after the fixes made so far
         self.budget: dict[str, float] = {}
-        self.findings: dict[str, Finding] = {}
+        self.findings: dict[tuple[str, str], Finding] = {}
 
-    def cure(self, suspect: Suspect) -> Series:
-        """Returns what each step gains by that, after the cures before."""
-        assert isinstance(suspect.cure, Cure)
-        work = self.work.after(suspect.cure)
+    def remove(self, candidate: Candidate) -> Series:
+        """Apply a candidate's fix after the earlier ones, and return what each step gains by it."""
+        assert isinstance(candidate.fix, Fix)
+        work = self.work.after(candidate.fix)
         gained = self.step_ms - self.model.replay(work)
-        if gained.mean() > 0 or suspect.cause != "stage_imbalance":
+        if gained.mean() > 0 or candidate.cause != "stage_imbalance":
             self.work, self.step_ms = work, self.step_ms - gained
         return gained
 
-    def book(self, suspect: Suspect, gained: Series, *, finding: bool = True) -> None:
+    def charge(self, candidate: Candidate, gained: Series, *, finding: bool = True) -> None:
+        """Add a candidate's gain to the budget and, if `finding` is true, report it.
+
+        The budget gets the gain after the earlier fixes. The finding gets the gain from this fix
+        alone, which is less where another cause hides this one.
+        """
         ms = float(gained.mean())
-        seen = ms >= self.floors.cost or not suspect.sure
-        if seen:
-            self.budget[suspect.cause] = self.budget.get(suspect.cause, 0.0) + ms
+        measurable = ms >= self.thresholds.cost or not candidate.certain
+        if measurable:
+            self.budget[candidate.cause] = self.budget.get(candidate.cause, 0.0) + ms
         if not finding:
             return
-        evidence, alone = suspect.evidence, ms
-        if isinstance(suspect.cure, Cure):
-            evidence += self._growth(gained)
+        evidence, alone = candidate.evidence, ms
+        if isinstance(candidate.fix, Fix):
+            evidence += self._describe_growth(gained)
             if len(self.budget) > 1:
-                cured = self.model.replay(self.model.work.after(suspect.cure))
-                alone = max(0.0, float((self.model.replayed - cured).mean()))
-        if ms - alone > self.floors.cost:
+                fixed = self.model.replay(self.model.work.after(candidate.fix))
+                alone = max(0.0, float((self.model.replayed - fixed).mean()))
+        if ms - alone > self.thresholds.cost:
             evidence += f" Other causes hide it: without them, it would cost {ms:,.1f} ms."
         new = Finding(
-            suspect.cause, suspect.ranks, alone if seen else None, evidence, suspect.advice
+            candidate.cause,
+            candidate.ranks,
+            alone if measurable else None,
+            evidence,
+            candidate.advice,
         )
         # In a trace, each kind of call has its own advice, and so its own finding.
-        key = new.cause + new.advice * bool(self.model.run.traced)
+        key = new.cause, new.advice if self.model.run.traced else ""
         if (old := self.findings.get(key)) and new.ms_per_step is not None:
-            # Some ranks have it worse than the rest, which have it too.
+            # The cause was found twice: on its worst ranks, and then on the whole job.
             ranks, both = sorted({*old.ranks, *new.ranks}), (old.ms_per_step or 0) + alone
             new = Finding(new.cause, ranks, both, f"{old.evidence} {evidence}", old.advice)
         elif old:
             return
         self.findings[key] = new
 
-    def _growth(self, gained: Series) -> str:
-        if (found := trends.growth(gained, self.floors)) is None:
+    def _describe_growth(self, gained: Series) -> str:
+        if (found := trends.growth(gained, self.thresholds)) is None:
             return ""
         steps = self.model.run.steps
         if found.gradual:
@@ -86,125 +120,136 @@ class _Accounts:
         return f" It began at step {steps[found.column]}, and now costs {found.now_ms:,.0f} ms."
 
 
-def diagnose(run: Run, calls: Sequence[Suspect] = ()) -> Diagnosis:
-    """`calls` are those that only a trace shows. They explain a rank's lateness, so come first."""
-    model, floors = Model(run), Floors.of(run)
-    accounts = _Accounts(model, floors)
-    pipelines = Pipelines(model) if model.pipelined else None
-    predictions = pipelines.predictions() if pipelines else []
-    for suspect in calls:
-        accounts.book(suspect, accounts.cure(suspect))
-    on_calls_ms = sum(accounts.budget.values())
-    _cure_ranks(accounts, run.coupled)
-    # Before the work is evened out, which takes one rank's hiccup away with it.
-    once = left_over.one_slow_step(model, accounts.work, accounts.step_ms, floors)
-    noise_ms = _cure_balance(accounts, predictions) if run.coupled else 0.0
+def diagnose(run: Run, calls: Sequence[Candidate] = ()) -> Diagnosis:
+    """Return a run's budget and findings.
 
-    if "uneven_work" in accounts.budget:  # then whole steps differ in their work too
-        change_ms = float(np.quantile(abs(np.diff(accounts.step_ms)), 0.25))
-        floors = replace(floors, burst=max(floors.burst, 10 * change_ms))
-    shared = SharedWaste(model, accounts.work, accounts.step_ms, floors)
-    for suspect in (*shared.suspects(), stalls.saves(run, floors)):
-        assert isinstance(suspect.cure, np.ndarray)
-        costly = float(suspect.cure.mean()) >= floors.cost
-        accounts.book(suspect, suspect.cure, finding=suspect.sure or costly)
-    accounts.budget["evaluation"] = float(mean(run.phase_ms["evaluation"], axis=0).mean())
-    ideal_ms = shared.ideal_ms() + noise_ms + _usual_miss_ms(model, floors)
-    budget = {"ideal": ideal_ms} | {cause: ms for cause, ms in accounts.budget.items() if ms}
+    `calls` are the candidates that only a trace shows. They are removed first, because they explain
+    why a rank is late.
+    """
+    model, thresholds = StepModel(run), Thresholds.of(run)
+    ledger = _Ledger(model, thresholds)
+    pipeline = PipelineAnalysis(model) if model.pipelined else None
+    predictions = pipeline.predictions() if pipeline else []
+    for candidate in calls:
+        ledger.charge(candidate, ledger.remove(candidate))
+    on_calls_ms = sum(ledger.budget.values())
+    _fix_rank_causes(ledger, run.coupled)
+    # Look for a single slow step now: evening out the work would also remove one rank's outlier.
+    once = one_slow_step(model, ledger.work, ledger.step_ms, thresholds)
+    noise_ms = _fix_imbalance(ledger, predictions) if run.coupled else 0.0
+
+    if "uneven_work" in ledger.budget:  # then the steps also differ from each other in their work
+        change_ms = float(np.quantile(abs(np.diff(ledger.step_ms)), 0.25))
+        thresholds = replace(thresholds, burst=max(thresholds.burst, 10 * change_ms))
+    job_wide = JobWideCauses(model, ledger.work, ledger.step_ms, thresholds)
+    for candidate in (*job_wide.candidates(), stalls.saves(run, thresholds)):
+        assert isinstance(candidate.fix, np.ndarray)
+        costly = float(candidate.fix.mean()) >= thresholds.cost
+        ledger.charge(candidate, candidate.fix, finding=candidate.certain or costly)
+    ledger.budget["evaluation"] = float(mean(run.phase_ms["evaluation"], axis=0).mean())
+    ideal_ms = job_wide.ideal_ms() + noise_ms + _replay_bias_ms(model, thresholds)
+    budget = {"ideal": ideal_ms} | {cause: ms for cause, ms in ledger.budget.items() if ms}
     budget["unexplained"] = float(mean(run.total_ms, axis=0).mean()) - sum(budget.values())
 
-    findings = [*accounts.findings.values(), *built_in.exposed_comm(model)]
-    if pipelines:
-        findings += built_in.pipeline_bubble(model, pipelines, predictions)
-    findings += built_in.launch_bound(run, on_calls_ms)
+    findings = [*ledger.findings.values(), *setup_costs.exposed_comm(model)]
+    if pipeline:
+        findings += setup_costs.pipeline_bubble(model, pipeline, predictions)
+    findings += setup_costs.launch_bound(run, on_calls_ms)
     warnings, left_ms = [*run.warnings, *_warnings(model)], budget["unexplained"]
     if once and "uneven_work" not in budget:
         warnings, left_ms = [*warnings, once.warning], left_ms - once.ms / len(run.steps)
-    # In a single step, ranks differ by chance. What it does show is the better lead.
-    chance = run.traced and len(run.steps) == 1 and findings
-    if left_ms - _busy_machine_ms(run) >= floors.left_over and not chance:
-        findings.append(left_over.unexplained(shared, budget["unexplained"]))
+    # In a trace of one step, ranks differ by chance. If it has other findings, they are the better
+    # lead, so the rest is not reported as unexplained.
+    by_chance = run.traced and len(run.steps) == 1 and findings
+    if left_ms - _extra_cpu_wait_ms(run) >= thresholds.unexplained and not by_chance:
+        findings.append(unexplained_finding(job_wide, budget["unexplained"]))
     return Diagnosis(
         costliest_first(findings),
         warnings,
-        budget,
-        _ideal_parts(accounts, budget["ideal"]),
-        pipelines,
-        predictions,
+        Budget(budget, _ideal_parts(ledger, budget["ideal"])),
+        pipeline.summary(predictions) if pipeline else None,
     )
 
 
-def _cure_ranks(accounts: _Accounts, coupled: bool) -> None:
-    """The worst first, since it hides the others."""
-    model, floors = accounts.model, accounts.floors
-    collections, recurring = stalls.gc_pauses(model, floors)
-    suspects = [collections, *stalls.data_waits(model, floors)]
+def _fix_rank_causes(ledger: _Ledger, coupled: bool) -> None:
+    """Remove the causes that single ranks have, the largest first, because it hides the others."""
+    model, thresholds = ledger.model, ledger.thresholds
+    collections, recurs = stalls.gc_pauses(model, thresholds)
+    candidates = [collections, *stalls.data_waits(model, thresholds)]
     if coupled:
-        suspects += Lateness(model, accounts.work, floors).suspects()
+        candidates += LateRanks(model, ledger.work, thresholds).candidates()
 
-    def size(suspect: Suspect) -> float:
-        assert isinstance(suspect.cure, Cure)
-        return float(worst(np.asarray(sum(suspect.cure.saved_ms.values()))).mean())
+    def size(candidate: Candidate) -> float:
+        assert isinstance(candidate.fix, Fix)
+        return float(max_over_ranks(np.asarray(sum(candidate.fix.saved_ms.values()))).mean())
 
-    for suspect in sorted(filter(size, suspects), key=size, reverse=True):
-        accounts.book(
-            suspect, accounts.cure(suspect), finding=recurring or suspect is not collections
+    for candidate in sorted(filter(size, candidates), key=size, reverse=True):
+        ledger.charge(
+            candidate, ledger.remove(candidate), finding=recurs or candidate is not collections
         )
 
 
-def _cure_balance(accounts: _Accounts, predictions: list[Prediction]) -> float:
-    """Returns the unevenness that is below its floor. Any job has some, so the ideal step does."""
-    model, floors = accounts.model, accounts.floors
+def _fix_imbalance(ledger: _Ledger, predictions: list[Prediction]) -> float:
+    """Even out the ranks' and the stages' work, and return the gain that is below its threshold.
+
+    Every job has that much unevenness, so it counts as part of the ideal step.
+    """
+    model, thresholds = ledger.model, ledger.thresholds
     run = model.run
-    gained = accounts.cure(uneven := balance.uneven_work(model, accounts.work))
+    gained = ledger.remove(uneven := balance.uneven_work(model, ledger.work))
     # On CPUs, a rank that queues for a core is late by chance.
     queued = run.counts["cpu_wait_us"] / 1000
-    gained_anyway = gained - (0 if run.on_device else worst(queued) - mean(queued, axis=0))
+    gained_anyway = gained - (0 if run.on_device else max_over_ranks(queued) - mean(queued, axis=0))
     noise_ms = 0.0
-    without_hiccups = np.sort(gained_anyway)[: 1 - max(2, floors.recurring)]
-    if len(without_hiccups) and without_hiccups.mean() >= floors.uneven:
-        accounts.book(uneven, gained)
+    without_outliers = np.sort(gained_anyway)[: 1 - max(2, thresholds.min_steps)]
+    if len(without_outliers) and without_outliers.mean() >= thresholds.uneven:
+        ledger.charge(uneven, gained)
     else:
-        noise_ms = float(np.clip(np.median(gained), 0, floors.uneven))
+        noise_ms = float(np.clip(np.median(gained), 0, thresholds.uneven))
     if len(set(model.layout.stages)) > 1:
-        gained = accounts.cure(stages := balance.stage_imbalance(model, accounts.work, predictions))
-        if len(gained) >= floors.recurring and gained.mean() >= floors.steady / 2:
-            accounts.book(stages, gained)
+        gained = ledger.remove(stages := balance.stage_imbalance(model, ledger.work, predictions))
+        if len(gained) >= thresholds.min_steps and gained.mean() >= thresholds.steady / 2:
+            ledger.charge(stages, gained)
         else:
-            noise_ms += float(np.clip(np.median(gained), 0, floors.steady / 2))
+            noise_ms += float(np.clip(np.median(gained), 0, thresholds.steady / 2))
     return noise_ms
 
 
-def _usual_miss_ms(model: Model, floors: Floors) -> float:
-    """By how much the replay falls short of a real step. It would miss the ideal one alike."""
+def _replay_bias_ms(model: StepModel, thresholds: Thresholds) -> float:
+    """Return the median of the real step less the replayed step, or 0 if that is large.
+
+    The ideal step is replayed too, so this is added to it. A large gap stays unexplained.
+    """
     miss = float(np.median(mean(model.run.ordinary_ms, axis=0) - model.replayed))
-    return miss if miss < floors.left_over else 0.0
+    return miss if miss < thresholds.unexplained else 0.0
 
 
-def _busy_machine_ms(run: Run) -> float:
-    """On CPUs, how much more than in its good steps a job queued for cores."""
-    queued = worst(run.counts["cpu_wait_us"]) / 1000
+def _extra_cpu_wait_ms(run: Run) -> float:
+    """Return how much longer a CPU job queued for cores in its mean step than in a good step."""
+    queued = max_over_ranks(run.counts["cpu_wait_us"]) / 1000
     return 0.0 if run.on_device else float(queued.mean() - np.quantile(queued, 0.25))
 
 
-def _ideal_parts(accounts: _Accounts, ideal_ms: float) -> dict[str, float]:
-    model, work = accounts.model, accounts.work
-    piped = model.replay(work, bubble=False) if model.pipelined else accounts.step_ms
-    bubble = float(np.median(accounts.step_ms - piped))
+def _ideal_parts(ledger: _Ledger, ideal_ms: float) -> dict[str, float]:
+    """Split the ideal step into work, the pipeline's bubble and transfers."""
+    model, work = ledger.model, ledger.work
+    piped = model.replay(work, bubble=False) if model.pipelined else ledger.step_ms
+    bubble = float(np.median(ledger.step_ms - piped))
     transfers = float(np.median(piped - model.replay(work, bubble=False, transfers=False)))
-    # Both grow with the work, so a cause that all ranks share has a share of them.
-    scale = min(1.0, ideal_ms / max(float(np.median(accounts.step_ms)), 1e-9))
+    # The bubble and the transfers grow with the work. A cause that all ranks share is still in this
+    # replay, so scale both down to the ideal step.
+    scale = min(1.0, ideal_ms / max(float(np.median(ledger.step_ms)), 1e-9))
     parts = {"pipeline_bubble": bubble * scale, "exposed_comm": transfers * scale}
     return {"work": ideal_ms - sum(parts.values()), **parts}
 
 
-def _warnings(model: Model) -> Iterator[str]:
+def _warnings(model: StepModel) -> Iterator[str]:
     run = model.run
     if ranks := [s.rank for s in run.starts if numa.is_unbound(s.gpu_node, s.cpu_nodes)]:
         yield (
             f"Not bound to the GPU's NUMA node: {name_numbers('rank', ranks)}. Launches and copies "
             f"from another node are slower, and vary more. {numa.ADVICE}"
         )
-    yield from built_in.blind_spots(model)
-    if len(run.steps) < RECURRING and not run.traced:
-        yield f"With fewer than {RECURRING} steps, a slow rank cannot be told from noise."
+    yield from setup_costs.blind_spots(model)
+    if len(run.steps) < MIN_RECURRENCES and not run.traced:
+        yield f"With fewer than {MIN_RECURRENCES} steps, a slow rank cannot be told from noise."

@@ -1,4 +1,4 @@
-"""Ranks that arrive late again and again, and why.
+"""Finds the ranks that arrive late again and again, and the reason for each.
 
 All ranks show the same step time, because the early ones wait. What differs is a rank's own time.
 Lateness that moves between ranks is no rank's fault, and is left to `balance`.
@@ -7,148 +7,184 @@ Lateness that moves between ranks is no rank's fault, and is left to `balance`.
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from megatron.hotpath.analysis.diagnosis import host_trouble
-from megatron.hotpath.analysis.diagnosis.floors import RECURRING, Floors
-from megatron.hotpath.analysis.diagnosis.suspects import Suspect, phase_name, ranks_of, when, who
+from megatron.hotpath.analysis.diagnosis import host_counters
+from megatron.hotpath.analysis.diagnosis.candidates import (
+    Candidate,
+    name_phase,
+    name_rank,
+    name_steps,
+    ranks_of,
+)
+from megatron.hotpath.analysis.diagnosis.thresholds import MIN_RECURRENCES, Thresholds
 from megatron.hotpath.analysis.findings import Cause
-from megatron.hotpath.analysis.model.replay import Model
-from megatron.hotpath.analysis.model.work import PARTS, Cure, Work
-from megatron.hotpath.analysis.steps import (
+from megatron.hotpath.analysis.grids import (
     Grid,
     Mask,
     mean,
-    members_of,
     peer_baseline,
     quantile,
     rolling_sum,
+    rows_by_group,
 )
+from megatron.hotpath.analysis.model.replay import StepModel
+from megatron.hotpath.analysis.model.work import PARTS, Fix, Work
 
 _COMPUTE = ("forward", "backward", "optimizer")
-_STRETCH = 11  # steps in a row
-_NEARBY = 5  # steps over which counters are added up, since the kernel's clock ticks slowly
+_STRETCH = 11  # the length, in steps, of a run of late steps that counts as steady
+_NEARBY = 5  # counters are summed over this many steps, since the kernel's clock is coarse
 
 
-def its_own(behind: Grid, excuse: Grid | float, peers: Sequence[Hashable], floors: Floors) -> Grid:
-    """The part of each rank's lateness that its peers do not have in their turn.
+def persistent_lateness(
+    delay_ms: Grid,
+    cpu_wait_ms: Grid | float,
+    peer_groups: Sequence[Hashable],
+    thresholds: Thresholds,
+) -> Grid:
+    """Return the part of each rank's delay that keeps coming back to that rank.
 
-    Time covered by `excuse` does not count as proof, though it is part of the cost.
+    A delay counts if it is steady, fills a long stretch of steps, or comes in more bursts than the
+    rank's peers have. Time in `cpu_wait_ms` does not help a delay to pass the thresholds, but it is
+    part of the delay that is returned.
     """
-    ranks, steps = behind.shape
-    chance = 2 + math.sqrt(2 * math.log(ranks))  # in standard errors, for the worst of all ranks
-    medians = quantile(behind, 0.5, axis=1)[:, None]
-    usual = peer_baseline(medians, peers)
-    scatter = peer_baseline(mean(abs(behind - medians), axis=1)[:, None], peers, 0.5)
-    proof, behind = behind - excuse - usual, behind - usual
-    least = np.maximum(floors.steady, chance * 2 * scatter / math.sqrt(steps))
-    steady = (quantile(proof, 0.5, axis=1)[:, None] >= least) & (steps >= floors.recurring)
-    steady &= quantile(behind, 0.25, axis=1)[:, None] > 0
-    high = proof >= np.maximum(floors.burst / 2, 2 * scatter)
+    ranks, steps = delay_ms.shape
+    # Of many ranks, the worst is this many standard errors late by chance.
+    standard_errors = 2 + math.sqrt(2 * math.log(ranks))
+    medians = quantile(delay_ms, 0.5, axis=1)[:, None]
+    usual = peer_baseline(medians, peer_groups)
+    scatter = peer_baseline(mean(abs(delay_ms - medians), axis=1)[:, None], peer_groups, 0.5)
+    proven_ms, delay_ms = delay_ms - cpu_wait_ms - usual, delay_ms - usual
+    least = np.maximum(thresholds.steady, standard_errors * 2 * scatter / math.sqrt(steps))
+    steady = (quantile(proven_ms, 0.5, axis=1)[:, None] >= least) & (steps >= thresholds.min_steps)
+    steady &= quantile(delay_ms, 0.25, axis=1)[:, None] > 0
+    high = proven_ms >= np.maximum(thresholds.burst / 2, 2 * scatter)
     amid_many = rolling_sum(high.astype(np.float32), _STRETCH) >= _STRETCH - 2
     stretches = high & (rolling_sum(amid_many.astype(np.float32), _STRETCH) > 0)
-    # If most ranks have such a stretch in their turn, the work moves. Otherwise it is theirs.
+    # If most ranks have such a stretch at some time, the work moves between ranks. Otherwise the
+    # ranks with a stretch are to blame.
     steady = steady | stretches & (stretches.any(axis=1).sum() <= max(2, ranks / 2))
 
-    bursts = (proof >= floors.burst) & ~steady
-    counts, totals = bursts.sum(axis=1), np.where(bursts, proof, 0).sum(axis=1)
-    for rows in map(np.array, members_of(peers)):
-        for row in rows[counts[rows] >= RECURRING]:
+    bursts = (proven_ms >= thresholds.burst) & ~steady
+    counts, totals = bursts.sum(axis=1), np.where(bursts, proven_ms, 0).sum(axis=1)
+    for rows in map(np.array, rows_by_group(peer_groups)):
+        for row in rows[counts[rows] >= MIN_RECURRENCES]:
             size = totals[row] / counts[row]
-            others = totals[rows[rows != row]] / size  # in bursts like this rank's
+            others = totals[rows[rows != row]] / size  # counted in bursts of this rank's size
             expected = np.minimum(others, np.median(others) + 1).mean() if len(others) else 0
-            bursts[row] &= counts[row] > expected + chance * math.sqrt(expected) + 1
-    bursts &= (counts >= RECURRING)[:, None]
-    kept = np.where(steady | bursts, behind, 0).clip(0)
-    costly = mean(kept, axis=1) >= floors.cost
-    if steps < RECURRING:  # then most ranks are behind some other by chance
-        beyond = (medians - peer_baseline(medians, peers, 0.5))[:, 0]
+            bursts[row] &= counts[row] > expected + standard_errors * math.sqrt(expected) + 1
+    bursts &= (counts >= MIN_RECURRENCES)[:, None]
+    kept = np.where(steady | bursts, delay_ms, 0).clip(0)
+    costly = mean(kept, axis=1) >= thresholds.cost
+    if steps < MIN_RECURRENCES:  # in so few steps, most ranks are behind some other by chance
+        beyond = (medians - peer_baseline(medians, peer_groups, 0.5))[:, 0]
         costly &= beyond >= 0.75 * beyond.max()
     return np.where(costly[:, None], kept, 0)
 
 
-class Lateness:
-    def __init__(self, model: Model, work: Work, floors: Floors) -> None:
-        self.model, self.run, self.work, self.floors = model, model.run, work, floors
+class _Explanation(NamedTuple):
+    evidence: str
+    advice: str
+
+
+class LateRanks:
+    """Sorts the late ranks by cause: allocator, file I/O, CPU contention, or else straggler."""
+
+    def __init__(self, model: StepModel, work: Work, thresholds: Thresholds) -> None:
+        self.model, self.run, self.work, self.thresholds = model, model.run, work, thresholds
         self.stages, self.everyone = model.layout.stages, [0] * len(model.run.ranks)
         self.queued = self._beyond_peers(self.run.counts["cpu_wait_us"] / 1000)
         counts, roles, sizes = self.run.counts, self.run.roles, Counter(self.run.roles)
         self.alone = np.array([sizes[role] == 1 for role in roles])[:, None]
         self.extra = {
             name: counts[name] - np.where(self.alone, 0, peer_baseline(counts[name], roles))
-            for name in (*host_trouble.ORDINARY, "major_faults")
+            for name in (*host_counters.ORDINARY_FILE_TRAFFIC, "major_faults")
         }
 
-    def suspects(self) -> Iterator[Suspect]:
-        ms, run, floors = self.work.ms, self.run, self.floors
+    def candidates(self) -> Iterator[Candidate]:
+        ms, run, thresholds = self.work.ms, self.run, self.thresholds
         computing = np.asarray(sum(ms[part] for part in _COMPUTE))
-        behind = computing - peer_baseline(computing, self.stages)
-        behind += ms["loop"] - peer_baseline(ms["loop"], self.everyone)
-        late = its_own(behind, 0.0, self.stages, floors)
-        # A delay with a plain cause is not that rank's turn at work that moves.
+        delay_ms = computing - peer_baseline(computing, self.stages)
+        delay_ms += ms["loop"] - peer_baseline(ms["loop"], self.everyone)
+        late = persistent_lateness(delay_ms, 0.0, self.stages, thresholds)
+        # Blame this rank for a delay that comes with allocator retries or heavy file traffic, even
+        # if other ranks are late in other steps.
         retried = run.counts["allocator_retries"] > 0
-        plain = (behind >= floors.burst) & (retried | host_trouble.in_bulk(run, self.extra))
-        if plain.any():
-            late, behind = np.where(plain, behind, late), np.where(plain, 0, behind)
-            late = np.fmax(late, its_own(behind, 0.0, self.stages, floors))
+        has_clear_cause = (delay_ms >= thresholds.burst) & (
+            retried | host_counters.heavy_file_traffic(run, self.extra)
+        )
+        if has_clear_cause.any():
+            late = np.where(has_clear_cause, delay_ms, late)
+            delay_ms = np.where(has_clear_cause, 0, delay_ms)
+            late = np.fmax(late, persistent_lateness(delay_ms, 0.0, self.stages, thresholds))
         if not late.any():
             return
-        beyond_queueing = its_own(behind, self.queued, self.stages, floors)
+        beyond_queueing = persistent_lateness(delay_ms, self.queued, self.stages, thresholds)
         signs: dict[Cause, Mask] = {
             "allocator": retried,
             "file_io": self._makes_file_calls(late),
-            "cpu_contention": self._queues(late),
+            "cpu_contention": self._queues_for_a_core(late),
         }
         for cause, marked in signs.items():
-            # On a GPU, the other members of its group may look late with it.
+            # On a GPU, the other members of a late rank's group may look late with it.
             spread = self.model.layout.group_max(marked * 1.0) > 0 if run.on_device else marked
             lost = np.where(spread, late, 0)
             if (rows := self._costly(np.where(marked, late, 0))).any():
                 late = late - lost
-                yield self._suspect(cause, rows, lost)
+                yield self._candidate(cause, rows, lost)
         late = np.where(beyond_queueing > 0, late, 0)
         if (rows := self._costly(late)).any():
-            yield self._suspect("straggler", rows, np.where(rows[:, None], late, 0))
+            yield self._candidate("straggler", rows, np.where(rows[:, None], late, 0))
 
     def _beyond_peers(self, grid: Grid) -> Grid:
         return np.nan_to_num(grid - peer_baseline(grid, self.stages)).clip(0)
 
     def _costly(self, lost: Grid) -> Mask:
-        return (lost.mean(axis=1) >= self.floors.cost) & (
-            (lost > 0).sum(axis=1) >= self.floors.recurring
+        """Mark the ranks that lose enough time, in enough steps, for a finding."""
+        return (lost.mean(axis=1) >= self.thresholds.cost) & (
+            (lost > 0).sum(axis=1) >= self.thresholds.min_steps
         )
 
     def _explains(self, ms: Grid, share: float, late: Grid) -> Mask:
+        """Mark the late steps around which `ms` amounts to at least `share` of the lateness."""
         nearby = rolling_sum(np.where(late > 0, ms, 0), _NEARBY)
         return (nearby >= share * rolling_sum(late, _NEARBY)) & (late > 0)
 
-    def _queues(self, late: Grid) -> Mask:
-        """Ranks that share a few cores all queue, and some a little more than others."""
-        all_of_it = self.run.counts["cpu_wait_us"] / 1000
-        marked = self._explains(self.queued, 0.5, late) & (2 * self.queued >= all_of_it)
-        return marked & self._explains(self.queued, 1.5, np.where(late > 0, self.floors.steady, 0))
+    def _queues_for_a_core(self, late: Grid) -> Mask:
+        """Mark the late steps that queueing for a CPU core explains.
+
+        Ranks that share a few cores all queue, and some a little more than others. So a rank must
+        queue at least twice as long as its peers.
+        """
+        cpu_wait_ms = self.run.counts["cpu_wait_us"] / 1000
+        marked = self._explains(self.queued, 0.5, late) & (2 * self.queued >= cpu_wait_ms)
+        return marked & self._explains(
+            self.queued, 1.5, np.where(late > 0, self.thresholds.steady, 0)
+        )
 
     def _makes_file_calls(self, late: Grid) -> Mask:
+        """Mark the steps in which a rank has more file activity than its peers."""
         run, extra, alone = self.run, self.extra, self.alone
-        # On a network file system one small call can take any time: it counts if it comes with
-        # nearly every delay. A line in the log does that too, but seldom begins a new page.
-        faithful = [
+        # On a network filesystem one small call can take any time, so it counts if it comes with
+        # nearly every delay. A log line would also do that, but it seldom dirties a new page.
+        with_every_delay = [
             quantile(np.where(late > 0, extra[name], np.nan), 0.2, axis=1) >= 1
             for name in ("read_calls", "major_faults", "dirtied_bytes")
         ]
-        in_the_kernel = self._beyond_peers(host_trouble.system_call_ms(run))
+        in_the_kernel = self._beyond_peers(host_counters.system_call_ms(run))
         return np.asarray(
-            host_trouble.in_bulk(run, extra)
-            | np.any(faithful, axis=0)[:, None] & ~alone
+            host_counters.heavy_file_traffic(run, extra)
+            | np.any(with_every_delay, axis=0)[:, None] & ~alone
             | self._explains(in_the_kernel, 0.2, late)
         )
 
-    def _suspect(self, cause: Cause, rows: Mask, lost: Grid) -> Suspect:
+    def _candidate(self, cause: Cause, rows: Mask, lost: Grid) -> Candidate:
         run, ms = self.run, self.work.ms
-        over = {p: (ms[p] - self._healthy(p, ms[p])).clip(0) for p in (*_COMPUTE, "loop")}
+        over = {p: (ms[p] - self._baseline(p, ms[p])).clip(0) for p in (*_COMPUTE, "loop")}
         share = lost / np.fmax(sum(over.values()), 1e-6)
-        cure = Cure({part: grid * share for part, grid in over.items()}, evens=lost > 0)
+        fix = Fix({part: grid * share for part, grid in over.items()}, evens_microbatches=lost > 0)
 
         top = int(np.where(rows, lost.sum(axis=1), -1).argmax())
         # A rank that is late in most steps is charged for its jitter in the others too.
@@ -156,47 +192,59 @@ class Lateness:
         part = max(over, key=lambda name: over[name][top, steps].sum())
         phase = max(PARTS[part], key=lambda name: np.nansum(run.own_ms(name)[top, steps]))
         evidence = (
-            f"{who(run, top)} arrived {lost[top, steps].mean():,.1f} ms after its peers "
-            f"{when(run, steps)}, losing most of it in {phase_name(run, phase)}. "
+            f"{name_rank(run, top)} arrived {lost[top, steps].mean():,.1f} ms after its peers "
+            f"{name_steps(run, steps)}, losing most of it in {name_phase(run, phase)}. "
         )
-        more, advice = self._why(cause, rows, top, steps)
-        return Suspect(cause, ranks_of(run, rows), (evidence + more).strip(), advice, cure)
+        more, advice = self._explain(cause, rows, top, steps)
+        return Candidate(cause, ranks_of(run, rows), (evidence + more).strip(), advice, fix)
 
-    def _healthy(self, part: str, grid: Grid) -> Grid:
+    def _baseline(self, part: str, grid: Grid) -> Grid:
         return peer_baseline(grid, self.stages if part in _COMPUTE else self.everyone)
 
-    def _why(self, cause: Cause, rows: Mask, top: int, steps: Mask) -> tuple[str, str]:
+    def _explain(self, cause: Cause, rows: Mask, top: int, steps: Mask) -> _Explanation:
+        """Return the evidence and the advice for `top`, which is the row that loses most."""
         run, layout = self.run, self.model.layout
         if cause == "allocator":
             retries = np.nansum(run.counts["allocator_retries"][top])
-            said = f"Its CUDA allocator ran out of memory and tried again {retries:,.0f} times."
-            return said, host_trouble.MORE_MEMORY
+            return _Explanation(
+                f"Its CUDA allocator ran out of memory and tried again {retries:,.0f} times.",
+                host_counters.MEMORY_ADVICE,
+            )
         if cause == "file_io":
-            said = f"Its training threads {host_trouble.file_calls(run, top, steps)} in each."
-            return said, host_trouble.find_the_call(run, steps)
+            calls = host_counters.describe_file_calls(run, top, steps)
+            return _Explanation(
+                f"Its training threads {calls} in each.", host_counters.audit_advice(run, steps)
+            )
         if cause == "cpu_contention":
             cores = f" It may run on cores {cpus}." if (cpus := run.starts[top].cpus) else ""
-            return (
+            return _Explanation(
                 f"It queued for a CPU core {self.queued[top, steps].mean():,.1f} ms longer than "
-                f"they did.{cores}",
+                f"its peers did.{cores}",
                 "Look for other processes on its node, give each rank more cores "
                 "(--cpus-per-task), or lower --num-workers.",
             )
+        evidence = ""
         if run.traced:
-            return (
-                "With one step to go by, a profiler that started late looks the same: record four "
-                "steps or more to be sure." * (len(run.steps) + len(run.warm_up) == 1),
+            if len(run.steps) + len(run.warm_up) == 1:
+                evidence = (
+                    "With one step to go by, a profiler that started late looks the same: record "
+                    "four steps or more to be sure."
+                )
+            return _Explanation(
+                evidence,
                 "Look at the late rank, not at those that wait: its GPU gaps, and its busy time "
                 "against its peers'. Gaps with work queued point to another process on its GPU. "
                 "If it is only slower, check its GPU's clocks and its host.",
             )
-        group = [row for row, its in enumerate(layout.groups) if its == layout.groups[top]]
-        said = ""
+        group = [row for row, key in enumerate(layout.groups) if key == layout.groups[top]]
         if run.on_device and len(group) > 1 and rows[group].all():
-            said = "Its tensor or expert group is late together: a profile tells them apart."
-        experts = " its experts get more tokens, or" * (run.starts[top].expert_group is not None)
-        return said, (
+            evidence = "Its tensor or expert group is late together: a profile tells them apart."
+        has_experts = run.starts[top].expert_group is not None
+        experts = " its experts get more tokens, or" if has_experts else ""
+        return _Explanation(
+            evidence,
             "Look at what only this rank does: `hotpath capture DIR audit` lists its file calls "
-            f"and host waits, and `modules` its layers. If the code is the same, see whether"
-            f"{experts} its GPU is throttled. If nothing else shows, swap the node."
+            "and host waits, and `hotpath capture DIR modules` times its layers. If the code is "
+            f"the same, see whether{experts} its GPU is throttled. If nothing else shows, swap "
+            "the node.",
         )

@@ -1,1 +1,1 @@
-"""One model of a step, which is replayed to find what each cause costs."""
+"""A model of a training step, which is replayed with and without a cause to find its cost."""

@@ -1,25 +1,30 @@
-"""Which ranks wait for which."""
+"""Works out which ranks wait for which."""
 
 from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from megatron.hotpath.analysis.steps import Grid, members_of
+from megatron.hotpath.analysis.grids import Grid, rows_by_group
 from megatron.hotpath.formats.record import Start
 
 
 class Layout:
-    """A lane is one copy of the pipeline. Its ranks in one stage are a group: tensor, context or
-    expert parallelism keeps them in lockstep. Lanes meet only when they share their gradients."""
+    """Arranges the ranks in lanes, stages and groups.
+
+    A lane is one copy of the pipeline. A group is a lane's ranks in one stage, which tensor,
+    context or expert parallelism keeps in lockstep. Lanes wait for each other only to reduce their
+    gradients.
+    """
 
     def __init__(self, starts: Sequence[Start]) -> None:
         self.stage_count = max(start.stages for start in starts)
         self.stages = [start.stage for start in starts]
         self.lanes = _lanes(starts)
         self.groups = list(zip(self.stages, self.lanes, strict=True))
-        found = {self.groups[rows[0]]: rows for rows in members_of(self.groups)}
+        found = {self.groups[rows[0]]: rows for rows in rows_by_group(self.groups)}
         self.group_size = max(map(len, found.values()))
-        stand_in = {stage: rows for (stage, _), rows in found.items()}  # for a missing file
+        # Another lane's group stands in for a group whose records are missing.
+        stand_in = {stage: rows for (stage, _), rows in found.items()}
         table = [
             [
                 np.resize(found.get((stage, lane)) or stand_in.get(stage, [0]), self.group_size)
@@ -30,18 +35,22 @@ class Layout:
         self.rows = np.array(table)  # by stage, lane and member
 
     def by_group(self, grid: Grid) -> Grid:
-        """The greatest of each group. The axis of ranks, last but one, becomes stages and lanes."""
+        """Return each group's maximum.
+
+        The axis of ranks, which is the second last, becomes two axes: stages and lanes.
+        """
         greatest = grid[..., self.rows[..., 0], :]
         for member in range(1, self.group_size):
             np.fmax(greatest, grid[..., self.rows[..., member], :], out=greatest)
         return greatest
 
     def group_max(self, grid: Grid) -> Grid:
-        """For each rank, the greatest in its group."""
+        """Return, for each rank, the maximum in its group."""
         return self.by_group(grid)[self.stages, self.lanes]
 
 
 def _lanes(starts: Sequence[Start]) -> list[int]:
+    """Return each rank's lane, by joining the ranks that share any group but data parallelism."""
     leader: dict[Hashable, Hashable] = {}
 
     def root(key: Hashable) -> Hashable:

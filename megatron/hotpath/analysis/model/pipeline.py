@@ -1,4 +1,4 @@
-"""Replays a pipeline: each pass begins when its stage is free and its input has come."""
+"""Replays a pipeline: each pass begins when its stage is free and its input has arrived."""
 
 import collections
 import functools
@@ -6,25 +6,31 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from megatron.hotpath.analysis.steps import Grid
+from megatron.hotpath.analysis.grids import Grid
 from megatron.hotpath.formats.schedule import Schedule
 
-type Pass = tuple[int, int, int]  # its direction (1 is backward), its place, and its stage
+# A pass is its direction (1 is backward), its place (chunk * microbatches + microbatch) and its
+# stage. The tuple is also the pass's index in an array of times.
+type Pass = tuple[int, int, int]
 
 
 def _input_of(this: Pass, schedule: Schedule) -> Pass | None:
+    """Return the pass whose output `this` needs, or None if it needs nothing from another stage."""
     backward, place, stage = this
     way = 1 if backward else -1
     if 0 <= stage + way < schedule.stages:
         return backward, place, stage + way
     if 0 <= (other := place + way * schedule.microbatches) < schedule.passes:
-        return backward, other, (stage + way) % schedule.stages  # from the next chunk
-    return None  # a batch, or the loss that this stage has computed
+        return backward, other, (stage + way) % schedule.stages  # from the neighbouring chunk
+    return None  # its input is a batch, or the loss that this stage computed
 
 
 @functools.lru_cache(maxsize=8)
 def _in_order(schedule: Schedule) -> list[tuple[Pass, Pass | None]] | None:
-    """Each pass after its input. None for a schedule that would deadlock, and that no job ran."""
+    """Return each pass with its input, ordered so that the input comes first.
+
+    Return None for a schedule that would deadlock, which no job can have run.
+    """
     left = [schedule.order(stage)[::-1] for stage in range(schedule.stages)]
     done: dict[Pass, Pass | None] = {}
     while any(left):
@@ -46,7 +52,11 @@ def can_run(schedule: Schedule) -> bool:
 
 
 def ends(schedule: Schedule, ms: Grid, hop_ms: Grid | float) -> Iterator[tuple[Pass, Grid]]:
-    """When each pass ends. `ms` is by direction, place and stage, and then by anything else."""
+    """Yield each pass with the time at which it ends.
+
+    `ms` has the passes' lengths by direction, place and stage, and any further axes are replayed
+    together. `hop_ms` is the length of a transfer between stages.
+    """
     free = [np.zeros(ms.shape[3:], ms.dtype)] * schedule.stages
     sent: dict[Pass, Grid] = {}
     for this, needed in _in_order(schedule) or ():
@@ -58,12 +68,14 @@ def ends(schedule: Schedule, ms: Grid, hop_ms: Grid | float) -> Iterator[tuple[P
 
 
 def length(schedule: Schedule, ms: Grid, hop_ms: Grid | float) -> Grid:
+    """Return the time from the start of the first pass to the end of the last."""
     if schedule.stages == 1 or not can_run(schedule):
         return busiest(ms)
-    ((_, last),) = collections.deque(ends(schedule, ms, hop_ms), 1)  # all others lead to it
+    # The last pass depends on all the others.
+    ((_, last),) = collections.deque(ends(schedule, ms, hop_ms), 1)
     return last
 
 
 def busiest(ms: Grid) -> Grid:
-    """The length, if no stage ever had to wait for another."""
+    """Return the pipeline's length if no stage ever had to wait for another."""
     return np.asarray(ms.sum(axis=(0, 1)).max(axis=0))

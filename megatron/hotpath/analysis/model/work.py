@@ -1,15 +1,15 @@
-"""What each rank did by itself in each step: its time, less its waits for other ranks."""
+"""A rank's own work in each step, which is its time less its waits for other ranks."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from megatron.hotpath.analysis.grids import Grid, Mask, peer_baseline, quantile, rolling_quantile
 from megatron.hotpath.analysis.model.layout import Layout
 from megatron.hotpath.analysis.sources.run import Run
-from megatron.hotpath.analysis.steps import Grid, Mask, peer_baseline, quantile, rolling_quantile
 
-# The parts of the model, and the record's phases in each.
+# The parts of a step in the model, and the record's phases that make up each.
 PARTS = {
     "data": ("data",),
     "forward": ("forward",),
@@ -23,36 +23,45 @@ _LEAST_SAMPLES = 3
 
 
 @dataclass(frozen=True)
-class Cure:
-    """The change that removing one cause would make."""
+class Fix:
+    """The change that removing one cause would make to the work."""
 
-    saved_ms: Mapping[str, Grid] = field(default_factory=dict)  # by part; below 0 if work moves
-    evens: Mask | bool = False  # where it leaves all microbatches equally long
-    evens_chunks: bool = False
+    # By part; negative where the fix moves work to a rank.
+    saved_ms: Mapping[str, Grid] = field(default_factory=dict)
+    # The ranks and steps whose microbatches it makes equally long.
+    evens_microbatches: Mask | bool = False
+    evens_chunks: bool = False  # whether it makes a stage's chunks equally long
 
 
 @dataclass(frozen=True)
 class Work:
-    ms: Mapping[str, Grid]  # by part, with no gaps
-    even: Mask | bool = False
+    ms: Mapping[str, Grid]  # by part, with no NaN
+    even_microbatches: Mask | bool = False
     even_chunks: bool = False
 
-    def after(self, cure: Cure) -> "Work":
-        changed = {part: (self.ms[part] - ms).clip(0) for part, ms in cure.saved_ms.items()}
-        even_chunks = self.even_chunks or cure.evens_chunks
-        even = True if True is self.even or True is cure.evens else self.even | cure.evens
-        return Work({**self.ms, **changed}, even, even_chunks)
+    def after(self, fix: Fix) -> "Work":
+        changed = {part: (self.ms[part] - ms).clip(0) for part, ms in fix.saved_ms.items()}
+        even_chunks = self.even_chunks or fix.evens_chunks
+        even_microbatches = (
+            True
+            if True is self.even_microbatches or True is fix.evens_microbatches
+            else self.even_microbatches | fix.evens_microbatches
+        )
+        return Work({**self.ms, **changed}, even_microbatches, even_chunks)
 
 
 def work_of(run: Run, layout: Layout) -> Work:
     ms = {part: run.own_ms(*phases).clip(0) for part, phases in PARTS.items()}
     if run.on_device and not run.traced and layout.group_size > 1:
-        ms |= _less(_untimed_waits(run, layout), ms["forward"], ms["backward"], layout)
-    return Work({part: _filled(grid, layout) for part, grid in ms.items()})
+        ms |= _subtract_waits(_untimed_waits(run, layout), ms["forward"], ms["backward"], layout)
+    return Work({part: _fill_gaps(grid, layout) for part, grid in ms.items()})
 
 
-def _less(waits: Grid, forward: Grid, backward: Grid, layout: Layout) -> dict[str, Grid]:
-    """A wait comes first off the direction that is longer than on other ranks, then off both."""
+def _subtract_waits(waits: Grid, forward: Grid, backward: Grid, layout: Layout) -> dict[str, Grid]:
+    """Return forward and backward without the waits.
+
+    A wait is taken first from the direction that is longer than on other ranks, and then from both.
+    """
     both = np.stack([forward, backward])
     over = np.stack([ms - peer_baseline(ms, layout.stages) for ms in both]).clip(0)
     over *= np.minimum(1, waits / np.fmax(over.sum(axis=0), 1e-6))
@@ -61,8 +70,8 @@ def _less(waits: Grid, forward: Grid, backward: Grid, layout: Layout) -> dict[st
     return {"forward": both[0], "backward": both[1]}
 
 
-def _filled(grid: Grid, layout: Layout) -> Grid:
-    """A rank with no line for a step is taken to be like its peers, or else like itself."""
+def _fill_gaps(grid: Grid, layout: Layout) -> Grid:
+    """Fill a rank's missing steps with its peers' median, or else with its own median."""
     if (gaps := np.isnan(grid)).any():
         grid = np.where(gaps, peer_baseline(grid, layout.stages, 0.5), grid)
         grid = np.where(np.isnan(grid), quantile(grid, 0.5, axis=1)[:, None], grid)
@@ -70,28 +79,31 @@ def _filled(grid: Grid, layout: Layout) -> Grid:
 
 
 def _untimed_waits(run: Run, layout: Layout) -> Grid:
-    """On a GPU, a group's waits inside a pass look like work. Three things give them away."""
+    """Estimate each rank's waits for its group inside passes.
+
+    On a GPU these waits look like work. The estimate is the largest that any of three signs gives.
+    """
     computing = run.own_ms("forward", "backward")
     on_device, on_host = (
         np.asarray(sum(ms[name] for name in (*IN_PASSES, "gc")))
         for ms in (run.phase_ms, run.host_ms)
     )
-    # Another member was collecting garbage or fetching, while this one seems to have computed.
-    otherwise = on_device - computing
+    # Another member was collecting garbage or fetching data, while this rank seemed to compute.
+    not_computing = on_device - computing
     longer = computing + layout.group_max(-computing)
-    timed = np.minimum(layout.group_max(otherwise) - otherwise, longer)
-    # Another member's host took as long as the GPU, and this one's less.
+    timed = np.minimum(layout.group_max(not_computing) - not_computing, longer)
+    # Another member's host took as long as the GPU, while this rank's host took less.
     slowest_host = layout.group_max(on_host)
     queued = (on_device - slowest_host).clip(0)
     by_host = np.minimum(slowest_host, on_device) - on_host - queued
-    # In the passes that were sampled, this one waited longer than another.
+    # In the sampled passes, this rank waited longer than another member.
     sampled = _sampled_waits(run)
     sampled += layout.group_max(-sampled)
     return np.asarray(np.nan_to_num(np.fmax(np.fmax(timed, by_host), sampled)))
 
 
 def _sampled_waits(run: Run) -> Grid:
-    """For each step, from the samples nearest to it."""
+    """Estimate each step's waits from the sampled passes that are nearest to that step."""
     waits = np.full_like(run.total_ms, np.nan)
     passes = 2 * run.counts["microbatches"] * run.starts[0].chunks
     for row, counts in enumerate(run.counts["sampled_passes"]):

@@ -1,1 +1,1 @@
-"""Readers of users' files, one package for each kind."""
+"""Reads users' files: step records, PyTorch traces, Nsight exports and flight-recorder dumps."""

@@ -1,4 +1,4 @@
-"""A run in memory: for each figure, a grid of ranks by steps."""
+"""A run in memory, from a step record or from traces: a grid of ranks by steps for each figure."""
 
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
@@ -9,50 +9,64 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron.hotpath.analysis.grids import Grid, Series
 from megatron.hotpath.analysis.sources.records.attempts import Attempt
-from megatron.hotpath.analysis.steps import Grid, Series
 from megatron.hotpath.formats.phases import OCCASIONAL
 from megatron.hotpath.formats.record import Start
 from megatron.hotpath.formats.schedule import Schedule
 
 
 class Batch(NamedTuple):
-    """The steps that have one number of microbatches."""
+    """The steps that have the same number of microbatches."""
 
     schedule: Schedule
     columns: NDArray[np.intp]
-    # Own ms by direction, pass, rank and column; zeros or None where the record does not tell.
+    # Own time in ms, by direction, pass, rank and column. It is 0 for a rank or step whose passes
+    # were not recorded, and None if no pass was.
     passes: Grid | None
 
 
 @dataclass(frozen=True)
 class Traced:
-    """What traces tell beyond a record. They time every wait, but have no counters."""
+    """What traces add to a record's figures. They time every wait, but have no counters."""
 
-    true_ms: Series  # of the collectives, without any wait for a peer, on the rank that has least
-    turns_ms: Series  # for which even that rank waited for peers
-    coupled: bool  # the ranks communicate. If not, none can hold another up
-    unlabelled: Set[str]  # phases that stand in for work of no known phase
+    true_ms: Series  # the collectives' length without waits for peers, on the rank with the least
+    turns_ms: Series  # the least that any rank waited for peers, as when they take turns being late
+    coupled: bool  # whether the ranks communicate. If not, no rank can delay another
+    unlabelled: Set[str]  # phases that were filled with work whose phase the trace does not show
 
 
 @dataclass(frozen=True)
+class HostTrace:
+    """What traces add to a run whose phases are the host's, as the profiler drew them."""
+
+    elapsed_ms: Grid  # each step until its last kernel ends, which may be longer than its phases
+    # The phases that a trace shows depend on whether it has our labels or Python stacks.
+    plain_phase_ms: Mapping[str, Grid]  # the phases that it would show with neither
+    has_labels: bool
+    has_stacks: bool
+    calls_per_step: Mapping[str, float]  # `file_calls` and `host_waits`, if the traces show them
+
+
+@dataclass(frozen=True, kw_only=True)
 class Run:
     directory: Path
-    starts: Sequence[Start]  # each rank's latest, in the order of the rows
-    steps: Sequence[int]
-    warm_up: Sequence[int]  # recorded, but left out of the grids
-    watched: Sequence[int]  # likewise: an audit or a profiler slowed them
-    on_device: bool  # phases and waits are the GPU's times, not the host's
+    starts: Sequence[Start]  # each rank's latest start line, in the order of the grids' rows
+    steps: Sequence[int]  # the step number of each column
+    warm_up: Sequence[int]  # steps that were recorded, but are left out of the grids
+    watched: Sequence[int] = ()  # steps left out because an audit or a profiler slowed them
+    on_device: bool  # whether phases and waits are the GPU's times, and not the host's
     phase_ms: Mapping[str, Grid]
     wait_ms: Mapping[str, Grid]  # the part of each phase spent waiting for other ranks
     host_ms: Mapping[str, Grid]
-    counts: Mapping[str, Grid]  # zeros for one that the record does not have
+    counts: Mapping[str, Grid]  # a count that the record lacks is all zeros
     least_gap_ms: Grid  # the shortest wait for another stage before a pass
-    batches: Sequence[Batch]
-    attempts: Sequence[Attempt]  # all in the folder
-    shown: Sequence[Attempt]  # those that the grids are of
-    warnings: Sequence[str]
-    traced: Traced | None = None
+    batches: Sequence[Batch] = ()
+    attempts: Sequence[Attempt] = ()  # all attempts in the folder
+    shown: Sequence[Attempt] = ()  # the attempts whose steps are in the grids
+    warnings: Sequence[str] = ()
+    traced: Traced | None = None  # set by `as_run`
+    host_trace: HostTrace | None = None  # set by `host_run`, whose runs have no waits or counts
 
     @cached_property
     def ranks(self) -> list[int]:
@@ -60,11 +74,18 @@ class Run:
 
     @cached_property
     def roles(self) -> list[tuple[int, bool]]:
-        """Ranks of one role load the same amount: only a tensor group's first has a loader."""
+        """Each rank's stage, and whether it is the first of its tensor group.
+
+        Ranks with the same role load the same amount of data, since only that first rank has a
+        loader.
+        """
         return [(start.stage, start.tensor_rank == 0) for start in self.starts]
 
     @cached_property
     def total_ms(self) -> Grid:
+        """The whole step, with checkpoints and evaluation."""
+        if self.host_trace:
+            return self.host_trace.elapsed_ms
         return np.asarray(sum(self.phase_ms.values()))
 
     @cached_property
@@ -78,18 +99,19 @@ class Run:
         return float(np.nanmedian(self.ordinary_ms))
 
     @property
-    def whole(self) -> bool:
+    def has_all_ranks(self) -> bool:
+        """Whether every rank of the job is here."""
         return len(self.starts) == self.starts[0].world_size
 
     @property
     def coupled(self) -> bool:
-        """Whether one rank can hold another up. In a record it always can."""
+        """Whether one rank can delay another, which in a record is always so."""
         return not self.traced or self.traced.coupled
 
     def has_count(self, name: str) -> bool:
         return name in self.starts[0].counts
 
     def own_ms(self, *phases: str) -> Grid:
-        """Time in those phases, or else in the ordinary step, less the waits for other ranks."""
+        """Return the time in `phases`, or in the ordinary step, less the waits for other ranks."""
         names = phases or [name for name in self.phase_ms if name not in OCCASIONAL]
         return np.asarray(sum(self.phase_ms[name] - self.wait_ms[name] for name in names))

@@ -1,1 +1,1 @@
-"""Patches whose targets are in megatron.core and torch. job/catalog.py lists every patch."""
+"""Features that change what Megatron does. None changes a loss or a checkpoint."""

@@ -1,1 +1,1 @@
-"""The step under way: its phases, its queued checks, and its numbers on the device."""
+"""The state of the step under way, which the loops and all features share."""

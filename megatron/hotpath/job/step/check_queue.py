@@ -1,4 +1,4 @@
-"""The checks of one step, waiting for the gate. See patches/deferred_checks.py."""
+"""Holds a step's NaN and Inf checks until the gate. See patches/checks/deferred_checks.py."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
-from megatron.hotpath.job.step import late
+from megatron.hotpath.job.step import frames, gate, lazy
+from megatron.hotpath.job.step.device import training_device
 
+_WHY_THE_GATE_WAITS = "The one read that a step needs: it keeps a NaN from the weights."
 FINITE_TESTS = (torch.isnan, torch.isinf)
 
 # Upstream's validate_result, and the test, message, args and kwargs to give it.
@@ -17,30 +19,46 @@ type Check = tuple[Callable[..., None], Callable[..., Any], str, tuple[Any, ...]
 def _summed_over_ranks(tensor: torch.Tensor) -> list[float]:
     if torch.distributed.is_initialized():
         torch.distributed.all_reduce(tensor)
-    return late.read(tensor)
+    return lazy.read(tensor)
 
 
 def ranks_where(true_here: bool) -> list[int]:
-    """One collective and one read."""
+    """Return the ranks that passed true. This costs one collective and one read."""
     world = torch.distributed
     rank, size = (world.get_rank(), world.get_world_size()) if world.is_initialized() else (0, 1)
-    votes = torch.zeros(size, dtype=torch.float64, device=late.device())
+    votes = torch.zeros(size, dtype=torch.float64, device=training_device())
     votes[rank].fill_(true_here)
     return [rank for rank, vote in enumerate(_summed_over_ranks(votes)) if vote]
 
 
+def stopped_for_another_rank(message: str) -> RuntimeError:
+    """Return the error for a rank that stops only because a check failed on another.
+
+    Its type is upstream's, so it is marked by an attribute, which `is_another_ranks_fault` reads.
+    """
+    error = RuntimeError(message)
+    vars(error)["hotpath_another_rank"] = True
+    return error
+
+
+def is_another_ranks_fault(error: BaseException) -> bool:
+    return getattr(error, "hotpath_another_rank", False)
+
+
 class Copies:
-    """The schedule divides the loss in place, and a pipeline stage may free it. So a check that is
-    made later needs a copy, which the NaN and the Inf check of one value share."""
+    """Copies of the values to check. The NaN check and the Inf check of one value share a copy.
+
+    A deferred check needs one, since the schedule divides the loss in place and may then free it.
+    """
 
     def __init__(self) -> None:
         self.tensors: list[torch.Tensor] = []
         self._last: Any = None
-        self._last_version = 0
+        self._last_version: int | None = None
 
     def take(self, value: torch.Tensor, is_a_copy: bool = False) -> torch.Tensor:
-        version = value._version
-        if value is not self._last or version != self._last_version:
+        version = None if value.is_inference() else value._version
+        if value is not self._last or version is None or version != self._last_version:
             self._last, self._last_version = value, version
             value = value.detach() if value.requires_grad else value
             self.tensors.append(value if is_a_copy else value.clone())
@@ -48,51 +66,67 @@ class Copies:
 
 
 class CheckQueue:
-    """The autograd thread adds to it only while the training thread waits for backward."""
+    """One step's deferred checks.
+
+    It needs no lock: autograd's thread adds to it only while the training thread waits in backward.
+    """
 
     def __init__(self) -> None:
-        self.cleared = False  # the gate has just heard from all ranks that nothing is wrong
-        self._given_copies = False
-        self.open("", 0)
+        self.cleared = False  # true in the gate, once all ranks have reported no failure
+        self.of_gradients = self._given_copies = False
+        self.open(frames.Caller("", False), 0)
 
-    def open(self, caller: str, thread: int) -> None:
-        """A step begins. One that ended in an exception may have left checks behind."""
+    def open(self, caller: frames.Caller, thread: int) -> None:
+        """Begin a step, and drop any checks that a step which raised has left behind."""
         self.opened_by, self.thread = caller, thread
+        gate.ruled_out.clear()
         self.error: RuntimeError | None = None  # a fatal failure, held until all ranks can stop
         self.non_finite: str | None = None  # the message of a fatal check that saw such a value
         self._reset()
 
     def _reset(self) -> None:
         self._checks: list[tuple[Any, Check, Any]] = []
-        self._copies = Copies()
+        self._copies, self._untested = Copies(), Copies()
 
     @contextlib.contextmanager
-    def given_copies(self) -> Iterator[None]:
-        """For checks of values that nothing else will change."""
-        self._given_copies = True
+    def given_copies(self, of_gradients: bool = False) -> Iterator[None]:
+        """Queue the block's checks without copying their values, which nothing else will change."""
+        self._given_copies, self.of_gradients = True, of_gradients
         try:
             yield
         finally:
-            self._given_copies = False
+            self._given_copies = self.of_gradients = False
 
     def add(self, result: Any, check: Check, call: Any, copy: bool = True) -> None:
         if copy:
             result = self._copies.take(result, self._given_copies)
         self._checks.append((result, check, call))
 
+    def add_untested(self, result: Any, check: Check, call: Any) -> None:
+        """Add a check that is made only if another fails, or if this step has no other."""
+        self._checks.append((self._untested.take(result), check, call))
+
     def all_ranks_clear(self, alarmed: bool) -> bool:
-        """One all-reduce and one read, whatever this rank has queued."""
-        flag = late.on_device(alarmed or self.error is not None, torch.float64)
+        """Return whether no check failed on any rank. This costs one all-reduce and one read."""
+        flags = torch.zeros(1 + len(gate.Risk), dtype=torch.float64, device=training_device())
+        failed = flags[0]
+        if alarmed or self.error is not None:
+            failed.fill_(1)
+        for risk in gate.open_risks():
+            flags[risk].fill_(1)
         alike: dict[Any, list[torch.Tensor]] = {}
-        for value in self._copies.tensors:
+        for value in self._copies.tensors or self._untested.tensors:
             alike.setdefault((value.dtype, value.shape, value.device), []).append(value)
         for values in alike.values():
-            # Zero times NaN or Inf is NaN. NCCL can be set to abort on one, so it stays here.
-            flag += (torch.stack(values) * 0).sum().isnan()
-        clear = _summed_over_ranks(flag) == [0]
-        if clear:
-            self._reset()
-        return clear
+            # Zero times NaN or Inf is NaN. NCCL can be set to abort on one, so we send a count.
+            failed += (torch.stack(values) * 0).sum().isnan()
+        with frames.explaining_waits(_WHY_THE_GATE_WAITS):
+            counts = _summed_over_ranks(flags)
+        if counts[0]:
+            return False
+        self._reset()
+        gate.ruled_out.update(risk for risk in gate.Risk if not counts[risk])
+        return True
 
     def replay(self, machine: Any) -> None:
         """Make the queued checks now, each under the identity that it was given at the time."""
@@ -102,7 +136,7 @@ class CheckQueue:
         first_iteration_complete = machine.first_iteration_complete
         self._reset()
         machine.validation_counts = counts.copy()
-        machine.first_iteration_complete = True  # or upstream would check nothing
+        machine.first_iteration_complete = True  # otherwise upstream checks nothing
         try:
             for result, (validate, test, message, args, kwargs), call in checks:
                 if call is not None:
@@ -112,7 +146,8 @@ class CheckQueue:
                     try:
                         validate(machine, result, test, message, *args, **kwargs)
                     except RuntimeError as error:
-                        self.error = error
+                        # The gate raises it later, where this frame would only be noise.
+                        self.error = error.with_traceback(error.__traceback__.tb_next)  # type: ignore[union-attr]
         finally:
             machine.validation_counts = counts
             machine.first_iteration_complete = first_iteration_complete

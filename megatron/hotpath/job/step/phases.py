@@ -1,7 +1,7 @@
-"""The phases of the step under way, and who wants to hear of them.
+"""Tracks which phases of the step are open, and calls the listeners as each begins and ends.
 
-The `phases` patch reports them from the training loop. NVTX ranges, the step record, the profiler
-and the audit all listen here, so each of Megatron's functions is wrapped once.
+The `phases` patch reports the phases from the training loop. NVTX ranges, the step record, the
+watchdog, the profiler and the audit are all listeners, so none of them wraps those functions.
 """
 
 import bisect
@@ -13,26 +13,26 @@ from typing import Any
 from megatron.hotpath.formats.phases import Phase
 from megatron.hotpath.job.step import stacks
 
-stacks.leave_out(__file__)
+stacks.declare(__file__, stacks.Role.HIDDEN)
+
+_FORWARD = Phase.FORWARD  # an enum's members are slow to look up
 
 
 class Order(enum.IntEnum):
-    """Listeners hear of a phase's beginning in this order, and of its end in the reverse."""
+    """Listeners are called in this order when a phase begins, and in reverse when it ends."""
 
-    CAPTURE = enum.auto()
-    PROFILER = enum.auto()  # so that its capture holds the others' ranges
+    SETUP = enum.auto()  # adds or removes other listeners
+    PROFILING = enum.auto()  # before the ranges, so that a profile holds them
     RANGES = enum.auto()
-    FIRST_STEPS = enum.auto()
-    AUDIT = enum.auto()
-    RECORD = enum.auto()  # so that a step's time leaves out what the others print or export
-    WATCHDOG = enum.auto()  # likewise
-    GARBAGE = enum.auto()  # so that the record counts a collection in its step
+    DEFAULT = enum.auto()
+    TIMING = enum.auto()  # late, so that a step's time leaves out what the others print or export
+    WORK = enum.auto()  # does work that should count in the step's time
 
 
 class Listener:
-    """All calls come on the training thread, properly nested, even when a phase raises."""
+    """Is called on the training thread. Each `enter` gets its `exit`, even if the phase raises."""
 
-    order: Order
+    order = Order.DEFAULT
 
     def enter(self, phase: Phase) -> None:
         pass
@@ -40,15 +40,20 @@ class Listener:
     def exit(self, phase: Phase) -> None:
         pass
 
+    def check_working(self, steps: int) -> None:
+        """Called once, after that many steps, to report if the listener has done nothing."""
+
 
 listeners: list[Listener] = []
-stack: list[Phase] = []  # outermost first; a phase called from within itself counts once
+stack: list[Phase] = []  # the open phases, outermost first. A phase inside itself counts once
 step = 0  # the iteration under way or last begun, numbered from 1 as in Megatron's log
-microbatches = 0  # in this FORWARD, if it is a CUDA graph of the whole iteration
-watched: dict[int, str] = {}  # steps that a tool slows down, and its name, for the record to mark
+microbatches = 0  # how many this FORWARD holds, if it is a CUDA graph of the whole iteration
+forward_passes = 0  # how many have begun
+watched: dict[int, str] = {}  # for each step that a monitor slows, its name. The record marks these
 
-# Who heard each open phase begin, so that a listener may come or go at any moment.
-_audiences: list[list[Listener]] = []
+# For each open phase, the listeners whose `enter` was called. Only they get `exit`, even if
+# listeners are added or removed meanwhile.
+_entered: list[list[Listener]] = []
 
 
 def add(listener: Listener) -> None:
@@ -62,7 +67,7 @@ def remove(listener: Listener) -> None:
 
 
 @contextlib.contextmanager
-def heard_by(listener: Listener) -> Iterator[None]:
+def listening(listener: Listener) -> Iterator[None]:
     add(listener)
     try:
         yield
@@ -71,25 +76,41 @@ def heard_by(listener: Listener) -> Iterator[None]:
 
 
 def enter(phase: Phase) -> None:
-    audience: list[Listener] = []
+    global forward_passes
+    forward_passes += phase is _FORWARD
+    entered: list[Listener] = []
     stack.append(phase)
-    _audiences.append(audience)
+    _entered.append(entered)
     for listener in tuple(listeners):
         listener.enter(phase)
-        audience.append(listener)
+        entered.append(listener)
 
 
 def leave(phase: Phase) -> None:
     """Close `phase`, if it is open, with anything left open inside it."""
     while phase in stack:
         try:
-            for listener in reversed(_audiences.pop()):
+            for listener in reversed(_entered.pop()):
                 listener.exit(stack[-1])
         finally:
             stack.pop()
 
 
+@contextlib.contextmanager
+def during(phase: Phase) -> Iterator[None]:
+    """Open a phase for the length of the block, unless it is open already."""
+    if phase in stack:
+        yield
+        return
+    try:
+        enter(phase)
+        yield
+    finally:
+        leave(phase)
+
+
 def run(phase: Phase, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function in a phase. This is quicker than `during`."""
     if phase in stack:
         return function(*args, **kwargs)
     try:

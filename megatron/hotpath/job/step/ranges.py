@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-SWITCH = "_nvtx_enabled"  # Megatron's own, in this module:
+# The global that turns Megatron's ranges on, and its module.
+SWITCH = "_nvtx_enabled"
 SWITCH_MODULE = "megatron.core.utils"
 
 
@@ -31,7 +32,7 @@ def _package() -> Any:
 
 
 class _PackageCalls:
-    """torch's CPU-only build has NVTX calls that raise."""
+    """Calls the `nvtx` package, because the NVTX calls of torch's CPU-only build raise."""
 
     @staticmethod
     def range_push(name: str) -> None:
@@ -54,12 +55,12 @@ class _OpenRanges(threading.local):
 thread = _OpenRanges()
 
 # A captured CUDA graph keeps pointers into the names of its ranges, so names must live for ever.
-# Hence no step number in any of ours.
+# That is why none of our names has a step number in it.
 _pinned: dict[str, str] = {}
 
 
 def push(name: str, color: str | int | None = None) -> int:
-    """Open a range. Returns the depth to hand to `close_to`."""
+    """Open a range, and return the depth to pass to `close_to`."""
     name = _pinned.setdefault(name, name)
     names = thread.names
     depth = len(names)

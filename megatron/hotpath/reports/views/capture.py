@@ -1,66 +1,60 @@
 """The document that `hotpath capture` shows."""
 
-import re
 import shlex
-from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import Path
 
 import msgspec
 
 from megatron.hotpath.base.text import name_numbers
-from megatron.hotpath.formats import request
-from megatron.hotpath.formats.request import Answer, Request
+from megatron.hotpath.formats.request import Answer
+from megatron.hotpath.liveness.captures import CaptureResult
 from megatron.hotpath.reports import Document, Table
 from megatron.hotpath.reports.views import layers, stacks
 
 _MOST_AUDITS = 3
 
 
-def describe(
-    directory: Path, asked: Request, wanted: set[int], answers: Mapping[int, Answer]
-) -> Document:
-    results = request.results_of(directory, asked)
-    given = {rank: answer for rank, answer in sorted(answers.items()) if not answer.refusal}
-    refusals = defaultdict(list)
-    for rank in answers.keys() - given.keys():
-        refusals[answers[rank].refusal].append(rank)
+def describe(result: CaptureResult) -> Document:
     warnings = [
-        f"Nothing from {name_numbers('rank', who)}: {why}." for why, who in refusals.items()
+        f"Nothing from {name_numbers('rank', ranks)}: {reason}."
+        for reason, ranks in result.refusals.items()
     ]
-    if silent := wanted - answers.keys():
-        warnings.append(f"No answer from {name_numbers('rank', silent)}.")
+    if result.unanswered:
+        warnings.append(f"No answer from {name_numbers('rank', result.unanswered)}.")
 
-    steps = range(asked.first_step, asked.first_step + asked.steps)
-    summary = f"From {name_numbers('rank', given)}"
-    summary += "." if asked.kind == "stacks" else f", in {name_numbers('step', steps)}."
-    tables = []
-    if asked.kind == "stacks":
-        groups = stacks.alike({rank: (each.phase, each.stack) for rank, each in given.items()})
-        tables = [stacks.table(groups, depth=6), *_others(given)]
-    elif asked.kind == "audit":
-        summary = "\n".join([summary, *_audits(given)])
-    elif asked.kind == "modules":
-        tables = layers.tables(given)
-    verb = f"trace {shlex.quote(str(results))}" if asked.kind == "profile" else ""
+    when = f", in {name_numbers('step', result.steps)}" if result.steps else ""
+    summary = f"From {name_numbers('rank', result.answers)}{when}."
+    tables, next_command = [], f"hotpath report {shlex.quote(str(result.job_directory))}"
+    if result.kind == "stacks":
+        tables = [stacks.table(result.stack_groups, depth=6), *_threads_and_groups(result.answers)]
+        next_command = ""  # `status` and `report` lead here, and have nothing more to show
+    elif result.kind == "audit":
+        summary = "\n".join([summary, *_audits(result)])
+    elif result.kind == "modules":
+        tables = layers.tables(result.answers)
+    elif result.answers:
+        next_command = f"hotpath trace {shlex.quote(str(result.directory))}"
     return Document(
-        title=f"Capture in {results}",
+        title=f"Capture in {result.directory}",
         summary=summary,
         tables=[table for table in tables if table.rows],
         warnings=warnings,
-        next_command=f"hotpath {verb or f'status {shlex.quote(str(directory))}'}",
+        next_command=next_command,
         data={
-            "kind": asked.kind,
-            "directory": results,
-            "steps": None if asked.kind == "stacks" else steps,
-            "ranks": list(given),
-            "answers": msgspec.to_builtins(list(given.values())),
+            "kind": result.kind,
+            "directory": result.directory,
+            "steps": result.steps,
+            "ranks": list(result.answers),
+            "answers": msgspec.to_builtins(list(result.answers.values())),
         },
     )
 
 
-def _others(answers: Mapping[int, Answer]) -> list[Table]:
-    """Of the first rank only. The files have every rank's."""
+def _threads_and_groups(answers: Mapping[int, Answer]) -> list[Table]:
+    """Return tables of the first rank's threads, children and process groups.
+
+    The answer files and --json have every rank's.
+    """
     for rank, answer in answers.items():
         if stall := answer.stall:
             rows = [[name, stacks.shown(stack, 1)] for name, stack in stall.threads.items()]
@@ -70,21 +64,25 @@ def _others(answers: Mapping[int, Answer]) -> list[Table]:
             groups = stall.calls.groups.values() if stall.calls else []
             calls = [[g.description, g.last_begun, g.last_finished] for g in groups if g.last_begun]
             return [
-                Table(f"Threads and children of rank {rank}", ["Name", "Innermost last"], rows),
-                Table(f"Groups of rank {rank}", ["Group", "Last begun", "Last finished"], calls),
+                Table(
+                    f"Threads and children of rank {rank}", ["Name", "Stack, innermost last"], rows
+                ),
+                Table(
+                    f"Process groups of rank {rank}",
+                    ["Group", "Last begun", "Last finished"],
+                    calls,
+                ),
             ]
     return []
 
 
-def _audits(answers: Mapping[int, Answer]) -> list[str]:
-    """One for each set of ranks whose audits differ only in their figures."""
-    groups = defaultdict(list)
-    for rank, answer in answers.items():
-        groups[frozenset(re.sub(r"[\d.]+", "", line) for line in answer.audit)].append(rank)
+def _audits(result: CaptureResult) -> list[str]:
+    """Return the lines of one audit for each group of ranks that have the same call sites."""
     lines = []
-    for first, *rest in sorted(groups.values(), key=len)[:_MOST_AUDITS]:
-        lines += ["", *answers[first].audit]
-        lines += [f"The same calls on {name_numbers('rank', rest)}."] if rest else []
-    if len(groups) > _MOST_AUDITS:
-        lines.append(f"And {len(groups) - _MOST_AUDITS} more audits, which --json lists.")
-    return [*lines, "Loader workers are heard only in a job with --hotpath-audit-steps."]
+    for first, *rest in result.audit_groups[:_MOST_AUDITS]:
+        lines += ["", *result.answers[first].audit]
+        if rest:
+            lines.append(f"The same calls on {name_numbers('rank', rest)}.")
+    if (left := len(result.audit_groups) - _MOST_AUDITS) > 0:
+        lines.append(f"--json lists {left} more audits.")
+    return [*lines, "Loader workers are audited only in a job with --hotpath-audit-steps."]

@@ -1,4 +1,4 @@
-"""The document that `hotpath doctor` shows."""
+"""Arrange the result of `hotpath doctor` as a document."""
 
 import platform
 import shlex
@@ -7,15 +7,13 @@ from collections import Counter
 from pathlib import Path
 
 from megatron.hotpath import __version__
-from megatron.hotpath.doctor.filesystems import Cost
+from megatron.hotpath.doctor.checkup import Checkup
 from megatron.hotpath.doctor.machine import Machine
-from megatron.hotpath.doctor.problems import Problem
 from megatron.hotpath.reports import Document, Table
 
 
-def describe(
-    machine: Machine, costs: list[Cost], found: list[Problem], data_path: list[str]
-) -> Document:
+def describe(checkup: Checkup) -> Document:
+    machine, costs = checkup.machine, checkup.costs
     libraries = [
         (name, one.state, one.version or None, one.path or None)
         for name, one in machine.libraries.items()
@@ -28,19 +26,21 @@ def describe(
             "Metadata calls, in microseconds",
             ("holds", "path", "type", "stat", "worst stat", "new name"),
             [(c.holds, c.path, c.type, c.stat_us, c.worst_stat_us, c.lookup_us) for c in costs],
-            "" if data_path else "Add --data-path PREFIX to time the data's filesystem too.",
+            ""
+            if checkup.data_path
+            else "Add --data-path PREFIX to time the data's filesystem too.",
         ),
         Table(
             "Problems",
             ("level", "problem", "fix"),
-            [("fatal" if p.fatal else "warning", p.what, p.fix) for p in found],
+            [("fatal" if p.fatal else "warning", p.what, p.fix) for p in checkup.problems],
         ),
     ]
     return Document(
         title=f"megatron-hotpath {__version__}, Python {platform.python_version()}",
-        summary="\n".join([*_megatron_lines(machine), _gpu_line(machine), _verdict(found)]),
+        summary="\n".join([*_megatron_lines(machine), _gpu_line(machine), _problems_line(checkup)]),
         tables=[table for table in tables if table.rows],
-        next_command=_next(found, data_path),
+        next_command=_next_command(checkup),
         data={
             "hotpath": __version__,
             "python": {"version": platform.python_version(), "path": sys.executable},
@@ -50,7 +50,7 @@ def describe(
             "gpus": machine.gpus.details.get("devices", []),
             "patches": machine.patches,
             "filesystems": costs,
-            "problems": found,
+            "problems": checkup.problems,
         },
     )
 
@@ -79,15 +79,18 @@ def _gpu_line(machine: Machine) -> str:
     return f"GPUs: {listed}" + (f"; torch has CUDA {gpus['cuda']}" if gpus.get("cuda") else "")
 
 
-def _verdict(found: list[Problem]) -> str:
-    fatal = sum(problem.fatal for problem in found)
-    return f"Problems: {fatal} fatal, {len(found) - fatal} other" if found else "No problem found."
+def _problems_line(checkup: Checkup) -> str:
+    if not checkup.problems:
+        return "No problem found."
+    fatal = len(checkup.fatal_problems)
+    return f"Problems: {fatal} fatal, {len(checkup.problems) - fatal} other"
 
 
-def _next(found: list[Problem], data_path: list[str]) -> str:
-    if any(problem.fatal for problem in found):
-        return shlex.join(["hotpath", "doctor", *["--data-path"] * bool(data_path), *data_path])
-    if any(Path(f"{word}.idx").exists() for word in data_path):  # a folder would not do
+def _next_command(checkup: Checkup) -> str:
+    data_flag = f" --data-path {shlex.join(checkup.data_path)}" if checkup.data_path else ""
+    if checkup.fatal_problems:
+        return f"hotpath doctor{data_flag}"
+    if checkup.has_dataset:
         sizes = "--seq-length 8192 --micro-batch-size 1 --compute-ms 100 --steps 300"
-        return f"hotpath storage --data-path {shlex.join(data_path)} {sizes}"
+        return f"hotpath storage{data_flag} {sizes}"
     return "hotpath patches"

@@ -13,7 +13,10 @@ _FIGURES = ["Forward ms", "Backward ms", "Activations MiB"]
 
 
 def tables(answers: Mapping[int, Answer]) -> list[Table]:
-    """Each figure is the mean over the ranks that have that layer."""
+    """Return the tables by part and by layer.
+
+    A figure is the mean over the ranks with that layer.
+    """
     found: dict[tuple[int, str], list[Module]] = defaultdict(list)
     by_rank: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
     for rank, answer in answers.items():

@@ -1,4 +1,4 @@
-"""What `hotpath patches` prints."""
+"""Format the list of patches that `hotpath patches` prints."""
 
 import textwrap
 from typing import Any

@@ -1,4 +1,4 @@
-"""What tools/preprocess_data.py says when it is done."""
+"""Describe the datasets that tools/preprocess_data.py has written."""
 
 import argparse
 import shlex
@@ -17,7 +17,7 @@ def describe(args: argparse.Namespace, datasets: list[Dataset], seconds: float) 
         if getattr(args, name) is not None:
             train += ["--" + name.replace("_", "-"), str(getattr(args, name))]
     rows = [(d.prefix, d.documents, d.empty_documents, d.tokens) for d in datasets]
-    # Megatron keys that cache on the dataset's path, not on what it holds.
+    # Megatron looks up its cached indices by the dataset's path, not by its contents.
     caches = [Path(dataset.prefix, "cache") for dataset in datasets]
     return Document(
         title=f"Tokenised {datasets[0].documents:,} documents in {seconds:.1f} s",

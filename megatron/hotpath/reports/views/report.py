@@ -1,206 +1,196 @@
-"""The document that `hotpath report` shows."""
+"""Words and arranges the result of `hotpath report`."""
 
-import dataclasses
 import shlex
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from megatron.hotpath.analysis import hangs
-from megatron.hotpath.analysis.diagnosis.diagnose import Diagnosis, diagnose
-from megatron.hotpath.analysis.findings import Finding
-from megatron.hotpath.analysis.records import figures
-from megatron.hotpath.analysis.records.goodput import goodput
-from megatron.hotpath.analysis.records.slow_places import SlowPlace, slow_places
-from megatron.hotpath.analysis.records.summary import overall, slow_steps, summarise_phases
-from megatron.hotpath.analysis.sources.run import Run
+from megatron.hotpath.analysis.results.report import RecordEnd, ReportResult, RunFigures
 from megatron.hotpath.base.text import counted, name_numbers
-from megatron.hotpath.liveness.culprits import Verdict
-from megatron.hotpath.reports import Document, HeatMap, Shares
+from megatron.hotpath.reports import Document, HeatMap, StepChart
+from megatron.hotpath.reports.document import flops_unit, format_figure
+from megatron.hotpath.reports.views import budget
 from megatron.hotpath.reports.views import report_tables as tables
 
-_WITH_A_PLACE = ("straggler", "data_wait", "file_io", "periodic_stall", "unexplained")
-_HEALTHY_SHARE = 0.7  # below this, a run with no finding is not called healthy either
+_LAST_STEPS = 50  # how many steps before a crash the next command charts
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Options:
-    """As the user gave them."""
+    """The user's flags, which the next command repeats."""
 
     page: Path | None = None
     window: range | None = None
     attempt: int | None = None
-    peak_tflops: float | None = None
 
 
-def describe(run: Run, options: Options | None = None, verdict: Verdict | None = None) -> Document:
-    """`verdict` is the watchdog's, if it has left any file."""
-    options = options or Options()
-    diagnosis, places = diagnose(run), slow_places(run)
-    findings = [_with_its_place(finding, places) for finding in diagnosis.findings]
-    phases, slow = summarise_phases(run), slow_steps(run)
-    counts = {name: overall(grid) for name, grid in run.counts.items() if run.has_count(name)}
-    speed, memory = figures.throughput(run, options.peak_tflops), figures.memory(run)
-    clock = goodput(run, alone=options.attempt is not None)
-    ending, pipelines = _ending(run, verdict), diagnosis.pipelines
+def describe(result: ReportResult, options: Options | None = None) -> Document:
+    figures, interruption = result.figures, result.interruption
+    summary = [interruption.status.headline] if interruption else []
+    if interruption and not any(finding.cause == "hang" for finding in result.findings):
+        summary.append(interruption.status.evidence)
+    if figures:
+        summary += [_overview(figures), _speed(figures), _ending(figures.unexplained_end)]
+    culprits = interruption.status.culprits if interruption else []
+    document = Document(
+        title=f"Step report for {result.directory}",
+        summary="\n".join(filter(None, summary)),
+        tables=[tables.culprits(culprits)] if culprits else [],
+        findings=result.findings,
+        healthy=_no_finding(result),
+        warnings=result.warnings,
+        next_command=_next_command(result, options or Options()),
+        data={"verdict": result.verdict, **_json(result)},
+    )
+    if figures is None:
+        return document
     details = [
-        tables.phases(run, phases, counts),
-        *tables.stages(pipelines, diagnosis),
-        tables.slow_steps(slow),
-        tables.slow_places(places),
-        tables.memory(memory),
-        tables.clock_time(clock),
-        tables.attempts(run),
+        tables.phases(figures),
+        *budget.pipeline_tables(figures.pipeline),
+        tables.outlier_steps(figures.outlier_steps),
+        tables.slow_places(figures.slow_places),
+        tables.memory(figures.memory),
+        tables.clock_time(figures.goodput),
+        tables.attempts(figures.attempts),
     ]
-    return Document(
-        title=f"Step report for {run.directory}",
-        summary="\n".join(filter(None, [_overview(run), _speed(run, speed, clock.share), ending])),
-        tables=[tables.budget(diagnosis)],
-        findings=findings,
-        healthy=_recurring(places) or _healthy(diagnosis, ending),
+    return replace(
+        document,
+        tables=[*document.tables, budget.table(figures.budget)],
         details=[table for table in details if table.rows],
-        warnings=diagnosis.warnings,
-        budget=Shares("The budget of the mean step", diagnosis.budget),
-        tracks=tables.pipeline(pipelines) if pipelines else None,
-        timeline=tables.timeline(run),
+        budget=budget.bar(figures.budget),
+        tracks=budget.pipeline_tracks(figures.pipeline),
+        timeline=StepChart(
+            "Step time, as the mean over ranks", figures.steps, figures.phase_ms_by_step
+        ),
         heat_map=HeatMap(
             "Each rank's own time: the step less its waits for other ranks",
-            run.ranks,
-            run.steps,
-            run.own_ms(),
+            figures.ranks,
+            figures.steps,
+            figures.own_ms,
         ),
-        next_command=_next_command(run, findings, options),
-        data={
-            "directory": run.directory,
-            "steps": len(run.steps) + len(run.warm_up) + len(run.watched),
-            "ranks": len(run.ranks),
-            "first_step": run.steps[0],
-            "last_step": run.steps[-1],
-            "warm_up_steps": run.warm_up,
-            "watched_steps": run.watched,
-            "clock": "device" if run.on_device else "host",
-            "median_step_ms": run.step_ms,
-            "mean_step_ms": sum(diagnosis.budget.values()),
-            "ideal_step_ms": diagnosis.budget["ideal"],
-            "budget": diagnosis.budget,
-            "ideal_parts": diagnosis.ideal_parts,
-            **vars(speed),
-            "goodput": clock.share,
-            "seconds": clock,
-            "memory": memory,
-            "stages": pipelines.stages if pipelines else [],
-            "predictions": diagnosis.predictions,
-            "attempts": [
-                {
-                    "attempt": each.number,
-                    "time": each.start.time,
-                    "ranks": each.start.world_size,
-                    "first_step": each.start.first_step,
-                    "steps": each.steps,
-                    "shown": each in run.shown,
-                }
-                for each in run.attempts
-            ],
-            "ending": ending or None,
-            "phases": phases,
-            "counts_per_step": counts,
-            "slow_steps": slow,
-            "slow_places": places,
-        },
     )
 
 
-def of_no_step(directory: Path) -> Document:
-    unknown = dict.fromkeys(("ideal_step_ms", "tokens_per_second", "mfu", "goodput"))
-    return Document(f"Step report for {directory}", data={"steps": 0, "ranks": 0, **unknown})
+def _json(result: ReportResult) -> dict[str, Any]:
+    if (figures := result.figures) is None:
+        unknown = dict.fromkeys(("ideal_step_ms", "tokens_per_second", "mfu", "goodput"))
+        return {"steps": 0, "ranks": 0, **unknown}
+    return {
+        "directory": result.directory,
+        "steps": len(figures.steps) + len(figures.warm_up_steps) + len(figures.watched_steps),
+        "ranks": len(figures.ranks),
+        "first_step": figures.steps[0],
+        "last_step": figures.steps[-1],
+        "warm_up_steps": figures.warm_up_steps,
+        "watched_steps": figures.watched_steps,
+        "clock": "device" if figures.on_device else "host",
+        "median_step_ms": figures.median_step_ms,
+        "mean_step_ms": figures.budget.mean_step_ms,
+        "ideal_step_ms": figures.budget.ms["ideal"],
+        "budget": figures.budget.ms,
+        "ideal_parts": figures.budget.ideal_parts,
+        **vars(figures.throughput),
+        "goodput": figures.goodput.share,
+        "seconds": figures.goodput,
+        "memory": figures.memory,
+        **budget.pipeline_json(figures.pipeline),
+        "attempts": figures.attempts,
+        "ending": _ending(figures.unexplained_end) or None,
+        "phases": figures.phases,
+        "counts_per_step": figures.counts_per_step,
+        "slow_steps": figures.outlier_steps,
+        "slow_places": figures.slow_places,
+    }
 
 
-def led_by(verdict: Verdict, directory: Path, document: Document) -> Document:
-    """A hang or a crash comes before anything about the steps that ended."""
-    hang = hangs.as_finding(verdict, directory)
-    return dataclasses.replace(
-        document,
-        summary=f"{verdict.headline}\n{document.summary}".strip(),
-        findings=[*filter(None, [hang]), *(document.findings or ())],
-        healthy="No finding in the steps before that.",
-        warnings=[*([] if hang else [verdict.headline]), *document.warnings],
-        next_command=f"hotpath status {shlex.quote(str(directory))}",
-    )
-
-
-def _overview(run: Run) -> str:
+def _overview(figures: RunFigures) -> str:
     text = (
-        f"{counted(len(run.ranks), 'rank')}, {counted(len(run.steps), 'step')} "
-        f"({_span(run.steps)}); the median step takes {run.step_ms:,.1f} ms."
+        f"{counted(len(figures.ranks), 'rank')}, {counted(len(figures.steps), 'step')} "
+        f"({_span(figures.steps)}); the median step takes {figures.median_step_ms:,.1f} ms."
     )
-    for why, steps in {"warm-up": run.warm_up, "audited or profiled": run.watched}.items():
-        text += f" Left out as {why}: {name_numbers('step', steps)}." if steps else ""
+    left_out = {"warm-up": figures.warm_up_steps, "audited or profiled": figures.watched_steps}
+    for why, steps in left_out.items():
+        if steps:
+            text += f" Left out as {why}: {name_numbers('step', steps)}."
     return text
 
 
-def _speed(run: Run, speed: figures.Throughput, goodput: float | None) -> str:
-    said = []
+def _speed(figures: RunFigures) -> str:
+    speed, parts = figures.throughput, []
     if speed.tokens_per_second:
-        said.append(f"{speed.tokens_per_second:,.0f} tokens a second")
+        parts.append(f"{format_figure(speed.tokens_per_second, decimals=0)} tokens a second")
     if tflops := speed.tflops_per_gpu:
-        said.append(f"{tflops:,.{1 if tflops > 1 else 4}f} TFLOP/s on each rank")
+        unit = flops_unit(tflops)
+        parts.append(f"{format_figure(tflops * unit.per_tflops)} {unit.name} on each rank")
     if speed.mfu:
-        said.append(f"MFU {speed.mfu:.1%} of a dense {speed.peak_tflops:,g} TFLOP/s")
-    elif tflops and run.on_device:
-        said.append("no MFU without --peak-tflops, since this GPU is not known")
-    if goodput is not None:
-        said.append(f"goodput {goodput:.1%}")
-    text = "; ".join(said)
+        mfu = format_figure(100 * speed.mfu)
+        parts.append(f"MFU {mfu}% of a dense {speed.peak_tflops:,g} TFLOP/s")
+    elif tflops and figures.on_device:
+        parts.append("no MFU without --peak-tflops, since this GPU is not known")
+    if figures.goodput.share is not None:
+        parts.append(f"goodput {format_figure(100 * figures.goodput.share)}%")
+    text = "; ".join(parts)
     return text and f"{text[0].upper()}{text[1:]}."
 
 
-def _ending(run: Run, verdict: Verdict | None) -> str:
-    """Empty where the watchdog can tell, or where the job is known to have gone on or finished."""
-    last = run.shown[-1]
-    goes_on = last.last_step > max([run.steps[-1], *run.warm_up, *run.watched])
-    if verdict or goes_on or last.last_step == last.start.settings.get("train_iters"):
+def _ending(end: RecordEnd | None) -> str:
+    if end is None:
         return ""
     return (
-        f"The record ends after step {last.last_step}, at "
-        f"{tables.moment(max(part.last_time for part in last.parts))}, and cannot tell why: the "
-        "job may have finished, hung or been killed, or may still be running."
+        f"The record ends after step {end.step}, at {tables.utc_time(end.time)}, and cannot tell "
+        "why: the job may have finished, hung or been killed, or may still be running."
     )
 
 
-def _said(place: SlowPlace) -> str:
-    return (
-        f"In {counted(len(place.steps), 'slow step')}, {name_numbers('rank', place.ranks)} spent "
-        f"about {place.extra_ms:,.0f} ms more at {place.line}."
-    )
+def _no_finding(result: ReportResult) -> str:
+    """Word the verdict of a report that has no finding."""
+    match result.verdict:
+        case "interrupted":
+            return "No finding in the steps before that."
+        case "slow_place" if result.recurring_place:
+            return result.recurring_place.evidence
+        case "warnings":
+            return "No finding in what could be read; see the warnings."
+        case "inconclusive" if result.figures:
+            return f"No finding in the steps that ended. The {_ideal_share(result.figures)}."
+        case "healthy" if result.figures:
+            return f"This run looks healthy: the {_ideal_share(result.figures)}."
+    return ""
 
 
-def _recurring(places: list[SlowPlace]) -> str:
-    return next((_said(place) for place in places if len(place.steps) > 1), "")
+def _ideal_share(figures: RunFigures) -> str:
+    percent = figures.budget.percent
+    text = f"ideal step is {percent['ideal']}% of the mean step"
+    if percent.get("evaluation"):
+        text += f", and evaluation is {percent['evaluation']}%"
+    return text
 
 
-def _with_its_place(finding: Finding, places: list[SlowPlace]) -> Finding:
-    own = _recurring([p for p in places if not finding.ranks or set(p.ranks) & set(finding.ranks)])
-    if finding.cause not in _WITH_A_PLACE or not own:
-        return finding
-    return dataclasses.replace(finding, evidence=f"{finding.evidence} {own}")
+def _next_command(result: ReportResult, options: Options) -> str:
+    """Return a command that shows something new.
 
-
-def _healthy(diagnosis: Diagnosis, ending: str) -> str:
-    if diagnosis.warnings:
-        return "No finding in what could be read; see the warnings."
-    budget = diagnosis.budget
-    share = min(1, budget["ideal"] / (sum(budget.values()) - budget.get("evaluation", 0) or 1))
-    if ending or share < _HEALTHY_SHARE:
-        return f"No finding in the steps that ended. The ideal step is {share:.0%} of the mean."
-    return f"This run looks healthy: the ideal step is {share:.0%} of the mean."
-
-
-def _next_command(run: Run, findings: list[Finding], options: Options) -> str:
-    directory = shlex.quote(str(run.directory))
-    if findings and options.page is None:
-        flags = f" --steps {_span(options.window)}" if options.window else ""
-        flags += f" --attempt {options.attempt}" if options.attempt else ""
-        return f"hotpath report {directory}{flags} --html report.html"
-    return f"hotpath compare {directory} NEXT_RUN"
+    That is never `hotpath status`: the report has already given the job's state and culprits.
+    """
+    interruption, window = result.interruption, options.window
+    if interruption and interruption.status.is_stuck:
+        command = f"hotpath capture {shlex.quote(str(interruption.directory))} stacks"
+        if interruption.live_culprits:
+            command += f" --ranks {interruption.live_culprits[0]}"
+        return command
+    if result.figures is None:  # the job died before its first step, so check the machine
+        return "hotpath doctor"
+    directory = shlex.quote(str(result.directory))
+    if options.page or not (result.findings or interruption):
+        return f"hotpath compare {directory} NEXT_RUN"
+    command = f"hotpath report {directory}"
+    if window:
+        command += f" --steps {_span(window)}"
+    elif interruption and len(result.figures.steps) > _LAST_STEPS:
+        command += f" --steps {_span(result.figures.steps[-_LAST_STEPS:])}"
+    if options.attempt:
+        command += f" --attempt {options.attempt}"
+    return f"{command} --html report.html"
 
 
 def _span(steps: Sequence[int]) -> str:

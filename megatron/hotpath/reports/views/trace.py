@@ -1,123 +1,82 @@
-"""The document that `hotpath trace` shows."""
+"""Words and arranges the result of `hotpath trace`."""
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import replace
-from statistics import fmean
 
-from megatron.hotpath.analysis.diagnosis.calls import Calls
-from megatron.hotpath.analysis.diagnosis.diagnose import diagnose
-from megatron.hotpath.analysis.diagnosis.floors import RECURRING
-from megatron.hotpath.analysis.findings import Finding
-from megatron.hotpath.analysis.sources.run import Run
-from megatron.hotpath.analysis.sources.traces.as_run import as_run
-from megatron.hotpath.analysis.sources.traces.job import Job
+from megatron.hotpath.analysis.results.trace import MarkedSteps, TraceResult
 from megatron.hotpath.base.text import name_numbers
-from megatron.hotpath.reports import Document, Shares
-from megatron.hotpath.reports.views import report_tables, trace_charts, trace_tables
+from megatron.hotpath.reports import Document, HeatMap, StepChart
+from megatron.hotpath.reports.views import budget, trace_tables
 from megatron.hotpath.reports.views.trace_json import to_data
 
-_MOSTLY_IDLE = 0.3
+_NO_FINDING = {
+    "findings": "",
+    "incomplete": "No finding in what could be read; see the warnings.",
+    "waits_unseen": "No finding, but these traces show no kernel and no collective, so a rank that "
+    "waits looks like one that works. `hotpath report` tells them apart, from the step record.",
+    "warnings": "No cause recurs, but see the warnings.",
+    "gpu_shared": "No single cause stands out, yet the GPU is idle for {idle:.0%} of its span. "
+    "Its longest gaps had work queued, so look for another process on that GPU.",
+    "gpu_starved": "No single cause stands out, yet the GPU is idle for {idle:.0%} of its span. "
+    "The host does not keep it fed, and the profiler slows the host: see the longest gaps.",
+    "healthy": "Nothing stands out in what these traces recorded.",
+}
 
 
-def describe(job: Job, paths: Sequence[str], page: str | None, failing: Sequence[str]) -> Document:
-    """`failing` is --fail-on."""
-    summaries, run, marked = job.summaries, as_run(job), job.ranks[0].has_steps
-    calls = Calls(run, job.ranks)
-    diagnosis = diagnose(run, calls.suspects)
-    findings = [f if marked else replace(f, ms_per_step=None) for f in diagnosis.findings]
-    pipelines = diagnosis.pipelines
+def describe(result: TraceResult, paths: Sequence[str], page: str | None) -> Document:
+    """Return the document. `paths` and `page` are the user's arguments, for the next command."""
+    tables = [trace_tables.steps(result.summaries)]
+    if result.budget:
+        tables.append(budget.table(result.budget))
     details = [
-        *report_tables.stages(pipelines, diagnosis),
-        *trace_tables.details(summaries, job.arrivals),
+        *budget.pipeline_tables(result.pipeline),
+        *trace_tables.details(result.summaries, result.arrivals),
     ]
-    ranks = name_numbers("rank", (summary.rank for summary in summaries))
-    steps = [step.number for s in summaries if s.has_steps for step in s.steps]
-    others = len({summary.file for summary in summaries}) - 1
-    early = f" Not judged, as warm-up: {name_numbers('step', run.warm_up)}." * bool(run.warm_up)
+    steps = result.marked_steps
     return Document(
         title="hotpath trace",
-        summary=f"{summaries[0].file}{f' and {others} more' * bool(others)}: {ranks}, "
-        f"{name_numbers('step', steps) if steps else 'no step markers'}.{early}",
-        tables=[trace_tables.steps(summaries), *[report_tables.budget(diagnosis)] * marked],
-        findings=findings,
-        healthy=_healthy(job, run, [*calls.warnings, *diagnosis.warnings]),
+        summary=_summary(result),
+        tables=tables,
+        findings=result.findings,
+        healthy=_NO_FINDING[result.verdict].format(idle=result.gpu_idle_share),
         details=[table for table in details if table.rows],
-        warnings=[
-            *job.warnings,
-            *calls.warnings,
-            *diagnosis.warnings,
-            *_unchecked(failing, job, run),
-        ],
-        budget=Shares("The budget of the mean step", diagnosis.budget) if marked else None,
-        tracks=report_tables.pipeline(pipelines) if pipelines else None,
-        timeline=trace_charts.timeline(summaries),
-        heat_map=trace_charts.heat_map(summaries, job.arrivals),
-        next_command=_next_command(paths, page, findings),
-        data={
-            **to_data(summaries, job.arrivals),
-            "warm_up_steps": run.warm_up,
-            "ideal_step_ms": diagnosis.budget["ideal"] if marked else None,
-            "budget": diagnosis.budget if marked else None,
-            "stages": pipelines.stages if pipelines else [],
-            "predictions": diagnosis.predictions,
-        },
+        warnings=result.warnings,
+        budget=budget.bar(result.budget) if result.budget else None,
+        tracks=budget.pipeline_tracks(result.pipeline),
+        timeline=_timeline(steps) if steps else None,
+        heat_map=_heat_map(steps) if steps else None,
+        next_command=_next_command(result, paths, page),
+        data=to_data(result),
     )
 
 
-def _unchecked(causes: Sequence[str], job: Job, run: Run) -> list[str]:
-    summaries, steps = job.ranks, len(run.steps)
-    stacks = any(summary.has_stacks for summary in summaries)
-    peers = run.coupled and len(run.ranks) > 1
-    visible = {
-        "file_io": any(summary.shows_files for summary in summaries),
-        "checkpoint": stacks or any(summary.has_labels for summary in summaries),
-        **dict.fromkeys(("host_sync", "exposed_comm", "allocator"), run.on_device),
-        "launch_bound": run.on_device and steps + 1 >= RECURRING,
-        "straggler": peers,
-        "uneven_work": peers and steps > 1,
-        "stage_imbalance": len({start.stage for start in run.starts}) > 1,
-        "pipeline_bubble": run.starts[0].stages > 1,
-        "gc": stacks or any(summary.gc.count for summary in summaries),
-        "data_wait": any(summary.loader.count for summary in summaries),
-        **dict.fromkeys(("periodic_stall", "slowdown"), steps >= 16),
-        "unexplained": True,
-    }
-    return [
-        f"--fail-on {cause} checks nothing: these traces cannot show it"
-        for cause in causes
-        if not visible.get(cause)
-    ]
+def _summary(result: TraceResult) -> str:
+    files = str(result.summaries[0].file)
+    if others := len({summary.file for summary in result.summaries}) - 1:
+        files += f" and {others} more"
+    ranks = name_numbers("rank", (summary.rank for summary in result.summaries))
+    marked = result.marked_steps
+    steps = name_numbers("step", marked.steps) if marked else "no step markers"
+    text = f"{files}: {ranks}, {steps}."
+    if result.warm_up_steps:
+        text += f" Not judged, as warm-up: {name_numbers('step', result.warm_up_steps)}."
+    return text
 
 
-def _next_command(paths: Sequence[str], page: str | None, findings: Sequence[Finding]) -> str:
-    if any("`hotpath patches`" in finding.advice for finding in findings):
+def _timeline(marked: MarkedSteps) -> StepChart:
+    return StepChart("Host time by phase, mean of the ranks", marked.steps, marked.phase_ms_by_step)
+
+
+def _heat_map(marked: MarkedSteps) -> HeatMap:
+    if marked.own_ms is None:
+        return HeatMap("Step time", marked.ranks, marked.steps, marked.step_ms)
+    title = "Each rank's own time: the job's step less the rank's time in collectives"
+    return HeatMap(title, marked.ranks, marked.steps, marked.own_ms)
+
+
+def _next_command(result: TraceResult, paths: Sequence[str], page: str | None) -> str:
+    if result.patches:
         return "hotpath patches"
     if page is None:
         return shlex.join(["hotpath", "trace", *paths, "--html", "trace.html"])
     return f"hotpath compare {shlex.quote(paths[0])} OTHER_TRACE"
-
-
-def _healthy(job: Job, run: Run, doubts: Sequence[str]) -> str:
-    if any(summary.lost_kernels or summary.cut for summary in job.summaries):
-        return "No finding in what could be read; see the warnings."
-    if run.starts[0].world_size > 1 and not (run.on_device or run.coupled):
-        return (
-            "No finding, but these traces show no kernel and no collective, so a rank that waits "
-            "looks like one that works. `hotpath report` tells them apart, from the step record."
-        )
-    if doubts:
-        return "No cause recurs, but see the warnings."
-    devices = [summary.device for summary in job.summaries if summary.device]
-    shares = [device.idle_us / device.span_us for device in devices if device.span_us]
-    if not shares or fmean(shares) < _MOSTLY_IDLE:
-        return "Nothing stands out in what these traces recorded."
-    gaps = [gap for summary in job.summaries for gap in summary.gaps]
-    if 2 * sum(gap.starved_us for gap in gaps) < sum(gap.duration_us for gap in gaps):
-        why = "Its longest gaps had work queued, so look for another process on that GPU."
-    else:
-        why = (
-            "The host does not keep it fed, and the profiler slows the host: see the longest gaps."
-        )
-    idle = f"the GPU is idle for {fmean(shares):.0%} of its span"
-    return f"No single cause stands out, yet {idle}. {why}"

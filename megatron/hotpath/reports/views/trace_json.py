@@ -3,22 +3,29 @@
 from collections.abc import Sequence
 from typing import Any
 
-from megatron.hotpath.analysis.sources.traces.arrivals import Arrivals
-from megatron.hotpath.analysis.sources.traces.model import CallSite, RankSummary
+from megatron.hotpath.analysis.results.trace import TraceResult
+from megatron.hotpath.analysis.sources.traces.summary import CallSite, RankSummary
+from megatron.hotpath.reports.views.budget import pipeline_json
 
-_PROMISED_PHASES = ("forward", "backward", "optimizer", "data")
+# A call site's `phase` is documented as one of these, or `other`.
+_SITE_PHASES = ("forward", "backward", "optimizer", "data")
 _STEP_KEYS = ("total_us", "elapsed_us", "phase_us", "device")
 _LATENESS_KEYS = ("step", "collectives", "last_at", "in_comm_us", "late_us")
 _STALL_KEYS = ("count", "total_us", "longest_us", "cost_us")
 
 
-def to_data(summaries: Sequence[RankSummary], arrivals: Sequence[Arrivals]) -> dict[str, Any]:
+def to_data(result: TraceResult) -> dict[str, Any]:
     return {
-        "ranks": [_rank(summary) for summary in summaries],
+        "verdict": result.verdict,
+        "ranks": [_rank(summary) for summary in result.summaries],
         "arrivals": [
             {"rank": rank.rank, "steps": [_pick(step, _LATENESS_KEYS) for step in rank.steps]}
-            for rank in arrivals
+            for rank in result.arrivals
         ],
+        "warm_up_steps": result.warm_up_steps,
+        "ideal_step_ms": result.budget.ms["ideal"] if result.budget else None,
+        "budget": result.budget.ms if result.budget else None,
+        **pipeline_json(result.pipeline),
     }
 
 
@@ -55,7 +62,7 @@ def _site(site: CallSite) -> dict[str, Any]:
         "call": site.call,
         "count": site.count,
         "total_us": site.total_us,
-        "phase": site.phase if site.phase in _PROMISED_PHASES else "other",
+        "phase": site.phase if site.phase in _SITE_PHASES else "other",
         "stack": site.stack,
         "purpose": site.known and site.known.purpose,
         "patch": site.known and site.known.patch,

@@ -1,18 +1,18 @@
-"""The tables of `hotpath trace`. Of many ranks, they show the worst and a typical one."""
+"""The tables of `hotpath trace`. For a large job they show the worst ranks and the median one."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from statistics import fmean
+from typing import NamedTuple
 
-from megatron.hotpath.analysis.sources.traces import names
 from megatron.hotpath.analysis.sources.traces.arrivals import Arrivals
-from megatron.hotpath.analysis.sources.traces.model import CallSite, DeviceTime, RankSummary
+from megatron.hotpath.analysis.sources.traces.summary import CallSite, DeviceTime, Gap, RankSummary
 from megatron.hotpath.base.text import name_numbers
 from megatron.hotpath.reports import Table
 from megatron.hotpath.reports.document import Cell
 
 _MAX_STEP_ROWS = 48
-_MAX_RANKS = 16  # that are all shown
+_MAX_RANKS = 16  # up to this many, every rank is shown
 _WORST = 4
 _MAX_SITES = 8
 _MAX_GAPS = 5
@@ -35,12 +35,17 @@ def details(summaries: Sequence[RankSummary], arrivals: Sequence[Arrivals]) -> l
     ]
 
 
-def _some[T](worst_first: list[T]) -> tuple[list[T], str]:
-    """And a note, if they are not all."""
+class _Selection[T](NamedTuple):
+    rows: list[T]
+    note: str
+
+
+def _worst_and_median[T](worst_first: list[T]) -> _Selection[T]:
+    """Return all rows, or for a large job the worst few and the median with a note that says so."""
     if len(worst_first) <= _MAX_RANKS:
-        return worst_first, ""
+        return _Selection(worst_first, "")
     note = f" The worst {_WORST}, and then the median; --json has all {len(worst_first):,}."
-    return [*worst_first[:_WORST], worst_first[len(worst_first) // 2]], note
+    return _Selection([*worst_first[:_WORST], worst_first[len(worst_first) // 2]], note)
 
 
 def steps(summaries: Sequence[RankSummary]) -> Table:
@@ -56,8 +61,9 @@ def steps(summaries: Sequence[RankSummary]) -> Table:
     rows: list[list[Cell]] = []
     note = "" if every_step else "--json has every step."
     if len(summaries) > _MAX_RANKS:
-        every_step, (summaries, note) = False, _some(sorted(summaries, key=_own_us, reverse=True))
-        note = f"By the time that a rank did not wait.{note}"
+        every_step = False
+        summaries, note = _worst_and_median(sorted(summaries, key=_own_us, reverse=True))
+        note = f"Ranks are ordered by their own time, without waits.{note}"
     for summary in summaries:
         if every_step and summary.has_steps:
             rows += [
@@ -76,17 +82,18 @@ def _own_us(summary: RankSummary) -> float:
 
 
 def _sites(
-    title: str, summaries: Sequence[RankSummary], of: Callable[[RankSummary], list[CallSite]]
+    title: str, summaries: Sequence[RankSummary], sites_of: Callable[[RankSummary], list[CallSite]]
 ) -> Table:
-    alike: dict[object, list[tuple[int, CallSite]]] = defaultdict(list)
+    """List the costliest call sites, with one row for all ranks that share a stack."""
+    by_site: dict[object, list[tuple[int, CallSite]]] = defaultdict(list)
     for summary in summaries:
-        for site in of(summary):
-            alike[site.stack, site.phase, site.background].append((summary.rank, site))
-    groups = sorted(alike.values(), key=lambda group: -max(site.total_us for _, site in group))
+        for site in sites_of(summary):
+            by_site[site.stack, site.phase, site.background].append((summary.rank, site))
+    groups = sorted(by_site.values(), key=lambda group: -max(site.total_us for _, site in group))
     rows: list[list[Cell]] = []
     for group in groups[:_MAX_SITES]:
         site = max((site for _, site in group), key=lambda site: site.total_us)
-        lines = _shorten(site.stack, _MAX_FRAMES)
+        lines = _stack_lines(site, _MAX_FRAMES)
         if site.known:
             lines.append(f"= {site.known.purpose} {site.known.advice}")
         ranks = name_numbers("rank", (rank for rank, _ in group)).partition(" ")[2]
@@ -108,7 +115,7 @@ def _gaps(summaries: Sequence[RankSummary]) -> Table:
             gap.duration_us / 1e3,
             gap.starved_us / 1e3,
             gap.phase,
-            "\n".join(_shorten(gap.stack, 4)) or "no one recorded call",
+            "\n".join(_stack_lines(gap, 4)) or "no single recorded call",
         ]
         for rank, gap in gaps[:_MAX_GAPS]
     ]
@@ -127,7 +134,7 @@ def _stalls(summaries: Sequence[RankSummary]) -> Table:
         )
         if stall.count
     ]
-    stalls, note = _some(sorted(stalls, key=lambda entry: -entry[2].total_us))
+    stalls, note = _worst_and_median(sorted(stalls, key=lambda entry: -entry[2].total_us))
     rows: list[list[Cell]] = [
         [
             summary.rank,
@@ -145,7 +152,9 @@ def _stalls(summaries: Sequence[RankSummary]) -> Table:
 
 
 def _arrivals(arrivals: Sequence[Arrivals]) -> Table:
-    latest_first, more = _some(sorted(arrivals, key=lambda r: -fmean(s.late_us for s in r.judged)))
+    latest_first, more = _worst_and_median(
+        sorted(arrivals, key=lambda r: -fmean(s.late_us for s in r.judged))
+    )
     rows: list[list[Cell]] = [
         [
             rank.rank,
@@ -164,12 +173,13 @@ def _arrivals(arrivals: Sequence[Arrivals]) -> Table:
     return Table("Arrival at collectives", columns, rows, note + more)
 
 
-def _shorten(stack: Sequence[str], limit: int) -> list[str]:
-    lines = [name if len(name) <= _MAX_NAME else f"{name[:_MAX_NAME]}..." for name in stack]
+def _stack_lines(place: CallSite | Gap, limit: int) -> list[str]:
+    """Return the innermost frames of the stack, in at most `limit` lines."""
+    lines = [name if len(name) <= _MAX_NAME else f"{name[:_MAX_NAME]}..." for name in place.stack]
     if len(lines) <= limit:
         return lines
-    # An autograd node at the top says more than the script's first frame would.
-    top = [] if names.frame(stack[0]) else lines[:1]
+    # An autograd node at the top is worth keeping. The script's first frame is not.
+    top = [] if place.starts_in_python else lines[:1]
     return [*top, "...", *lines[len(top) + 1 - limit :]]
 
 

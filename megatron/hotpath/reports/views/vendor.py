@@ -1,4 +1,4 @@
-"""What `hotpath vendor` prints. It does without rich, whose only copy a revert may remove."""
+"""Format the result of `hotpath vendor`, without rich: a revert may remove rich's only copy."""
 
 import dataclasses
 import json

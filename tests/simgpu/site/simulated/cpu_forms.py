@@ -1,4 +1,4 @@
-"""torch's CUDA operations whose CPU form takes other types, or does not exist."""
+"""CPU versions of the CUDA operations for which torch has none, or none for the same types."""
 
 import torch
 

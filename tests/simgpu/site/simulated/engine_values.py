@@ -1,7 +1,7 @@
-"""Values for Transformer Engine, whose kernels pass torch's dispatcher by.
+"""Compute the results of Transformer Engine's kernels, which bypass torch's dispatcher.
 
-Each function here is named after one of its extension's. The real one runs first. Ours is then
-given what that returned, and its arguments, as CPU views, and writes what the kernel would have.
+Each `@_kernel` has the name of a function of Transformer Engine's extension, which runs first. Ours
+then gets CPU views of its result and arguments, and writes what the real kernel would have written.
 """
 
 import functools
@@ -24,7 +24,7 @@ def install(common):
         extension = sys.modules["transformer_engine_torch"]
         none = extension.NVTE_Fused_Attn_Backend.NVTE_No_Backend
         extension.get_fused_attn_backend = lambda *args: (none, "the simulated GPU has no cuDNN")
-        if library.has_values.value:  # otherwise the host's time may be being measured
+        if library.has_values.value:  # without values, a benchmark may be timing these calls
             for name, ours in _KERNELS.items():
                 setattr(extension, name, _followed_by(ours, getattr(extension, name)))
 
@@ -47,7 +47,7 @@ def _kernel(function):
 
 
 def _unpacked(item):
-    """An fp8 tensor or its quantizer becomes a dict of its parts."""
+    """Return `item` with each fp8 tensor or quantizer replaced by a dict of its parts."""
     kind = type(item).__name__
     if isinstance(item, list | tuple):
         return [_unpacked(part) for part in item]
@@ -64,7 +64,7 @@ def _unpacked(item):
 
 
 def _load(tensor):
-    """In float32. An fp8 tensor may hold its transpose alone."""
+    """Return a tensor's values in float32. An fp8 tensor may hold only its transpose."""
     if not isinstance(tensor, dict):
         return tensor.float()
     data = tensor["transpose"].movedim(0, -1) if tensor["data"] is None else tensor["data"]
@@ -120,7 +120,7 @@ def fused_amax_and_scale_update_after_reduction(_, largest, histories, scales, h
 
 @_kernel
 def generic_gemm(result, a, flip_a, b, flip_b, out, quantizer, kind, bias, *rest, **options):
-    """cuBLAS counts in columns, so in torch's terms this is b @ a."""
+    """Compute b @ a: the operands are swapped because cuBLAS is column-major."""
     _, gelu, _, backward, _, _, accumulate, _ = rest
     assert not gelu and options["comm_overlap"] is None and options["alpha"] == 1, "not simulated"
     a, b = _load(a).flatten(0, -2), _load(b).flatten(0, -2)

@@ -1,4 +1,4 @@
-"""What Python reads and calls in the preloaded library."""
+"""The variables and functions of the preloaded library that Python uses."""
 
 import ctypes
 

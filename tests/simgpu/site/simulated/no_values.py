@@ -1,4 +1,4 @@
-"""Without values, reads give zeros. These are the places where Megatron needs a better answer."""
+"""Give Megatron usable answers where it cannot work with the zeros read without --values."""
 
 import functools
 import os
@@ -8,8 +8,8 @@ import torch.distributed as dist
 from simulated import library
 
 
-def stand_alone():
-    """As rank 0 of many, meet nobody, and hear from every rank what this one said."""
+def fake_other_ranks():
+    """Let rank 0 of many run alone: it connects to no rank, and gathers its own object from all."""
     init, new_group, gather = dist.init_process_group, dist.new_group, dist.all_gather_object
 
     @functools.wraps(init)
@@ -36,7 +36,7 @@ def stand_alone():
 
 
 def route_evenly(module):
-    """The all-to-all dispatcher reads each expert's count of tokens. Make them all the same."""
+    """Give every expert the same number of tokens, where the all-to-all dispatcher reads them."""
     dispatcher = module.MoEAlltoAllTokenDispatcher
     fetch = dispatcher._maybe_dtoh_and_synchronize
 

@@ -1,5 +1,7 @@
-"""With values, each CUDA operation runs as usual, with its allocations, launches and waits. It is
-then done again on the CPU, into the same memory. Under capture that is put off until each replay.
+"""Compute the results of torch's CUDA operations on the CPU, for --values.
+
+Each operation first runs as usual, with its allocations, launches and waits. It is then computed on
+the CPU, into the same memory. Under graph capture, it is computed at each replay instead.
 """
 
 import contextlib
@@ -13,21 +15,24 @@ from simulated import cpu_forms, library
 
 _CPU = torch.device("cpu")
 _CUDA_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
-# They launch nothing, or only copy what is there.
+# These operations launch no kernel, or only copy existing data.
 _NOTHING_TO_COMPUTE = {
     *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "set_", "resize_"),
     *("record_stream", "is_pinned", "_local_scalar_dense", "_unsafe_view", "lift_fresh"),
 }
-# Their CUDA forms read back a count that a kernel should have written.
+# On CUDA, these operations read their output's size from memory that a kernel should have written.
 _SIZED_BY_VALUES = {"nonzero", "masked_select", "_unique2", "unique_consecutive", "bincount"}
 
 _recording = None  # the computations of the graph under capture
-_calls_recorded = 0  # of NCCL's, which the library keeps
+_calls_recorded = 0  # how many of the library's captured NCCL calls are in a recording
 _captured_draws = itertools.count()
 
 
 def on_host(item):
-    """The same, with a CPU view in place of each CUDA tensor. Like a graph, it owns no memory."""
+    """Return `item` with a CPU view in place of each CUDA tensor.
+
+    The views do not keep the memory alive, just as a CUDA graph does not.
+    """
     if isinstance(item, torch.Tensor):
         if not item.is_cuda:  # a kernel takes a CPU scalar by value, so a graph keeps that value
             return item.clone() if _recording is not None and item.dim() == 0 else item
@@ -54,7 +59,7 @@ def _tensors(item):
 
 @contextlib.contextmanager
 def computed_here():
-    """Inside, the library lets kernels through, since their results will be computed."""
+    """Tell the library to accept the kernels in this block, because Python computes them."""
     library.computed_in_python(+1)
     try:
         yield
@@ -70,7 +75,7 @@ def _record_nccl_calls():
 
 
 def compute(function, *arguments):
-    """Call it on CPU views of the arguments: now, or at each replay of the graph under capture."""
+    """Call `function` on CPU views of the arguments: now, or under capture at each replay."""
     with _disable_current_modes(), torch.no_grad():
         computation = functools.partial(function, *on_host(arguments))
         if _recording is not None and torch.cuda.is_current_stream_capturing():
@@ -81,7 +86,7 @@ def compute(function, *arguments):
 
 
 def kernel(function, *arguments):
-    """One launch, whose results `function` writes into its arguments."""
+    """Launch one kernel. With values, `function` writes its results into the arguments."""
     with computed_here():
         library.kernel(torch.cuda.current_stream().cuda_stream)
     if library.has_values.value:
@@ -89,7 +94,7 @@ def kernel(function, *arguments):
 
 
 def write_gradients(targets, forward, inputs, output_gradient):
-    """A backward kernel, worked out from its forward function."""
+    """Write the results of a backward kernel into `targets`, by differentiating `forward`."""
     autograd = torch._C.DispatchKey.AutogradFunctionality  # which is off inside an operation
     with torch._C._SetExcludeDispatchKeyGuard(autograd, False), torch.enable_grad():
         leaves = [tensor.detach().float().requires_grad_() for tensor in inputs]
@@ -99,7 +104,7 @@ def write_gradients(targets, forward, inputs, output_gradient):
 
 
 def _seeds(kwargs):
-    """A draw follows the CUDA generator's state, so that Megatron's forks of it work."""
+    """Return seeds that follow the CUDA generator's state, so that Megatron's RNG forks work."""
     if torch.cuda.is_current_stream_capturing():
         return _captured_draws
     own = torch.cuda.default_generators[torch.cuda.current_device()]
@@ -136,16 +141,18 @@ class _Values(TorchDispatchMode):
         on_gpu = any(tensor.is_cuda for tensor in given)
         if not on_gpu and getattr(kwargs.get("device"), "type", None) != "cuda":
             return op(*args, **kwargs)
-        if op.namespace != "aten":  # a collective, say: compute the operations that it makes
+        if op.namespace != "aten":  # such as a collective: compute the operations that it calls
             with self:
                 return op.redispatch(_CUDA_KERNEL, *args, **kwargs)
-        if _sized_by_values(op, given):  # the upload is then the one wait
+        if _sized_by_values(op, given):  # uploading the result stands for the real one's wait
             result = op(*on_host(args), **kwargs)
             return result.cuda() if torch.is_tensor(result) else tuple(t.cuda() for t in result)
 
         seeds = _seeds(kwargs) if torch.Tag.nondeterministic_seeded in op.tags else None
         with computed_here():
             out = op(*args, **kwargs)
+        if isinstance(out, bool):  # such as `equal`, which read a flag that no kernel wrote
+            return op(*on_host(args), **on_host(kwargs))
         compute(_redo, op, seeds, args, kwargs, out)
         return out
 
@@ -160,8 +167,8 @@ def computing():
         library.has_values.value = False
 
 
-def follow_printing():
-    """torch switches dispatch modes off while it formats a tensor."""
+def patch_printing():
+    """Compute values while a tensor is printed, when torch switches dispatch modes off."""
     text_of = torch._tensor_str._str_intern
 
     def text_with_values(*args, **kwargs):
@@ -171,7 +178,8 @@ def follow_printing():
     torch._tensor_str._str_intern = text_with_values
 
 
-def follow_graphs():
+def patch_graphs():
+    """Record the computations during a graph's capture, and repeat them at each replay."""
     graph = torch.cuda.CUDAGraph
     begin, end, replay = graph.capture_begin, graph.capture_end, graph.replay
 

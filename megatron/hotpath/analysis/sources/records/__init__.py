@@ -1,1 +1,1 @@
-"""Step records, read into one grid of ranks by steps."""
+"""Reads the step records of a job's ranks into one `Run`."""

@@ -1,4 +1,4 @@
-"""Read one rank's record, keeping whatever is sound."""
+"""Reads one rank's record, and skips the lines that are damaged."""
 
 import codecs
 import operator
@@ -13,15 +13,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron.hotpath.base.errors import UsageError
+from megatron.hotpath.base.redaction import without_credentials
 from megatron.hotpath.formats.phases import PHASES
 from megatron.hotpath.formats.record import COUNTS, COUNTS_OF_FORMAT_1, FORMAT, Start, Step
 
-# A step's figures: its phases, their waits, its phases on the host, its counts, and these.
+# A step's row has its phases, their waits, its phases on the host, its counts, and then EXTRAS.
 EXTRAS = ("passes", "least_gap_us")
 WIDTH = 3 * len(PHASES) + len(COUNTS) + len(EXTRAS)
-_MAX_LINE = 1 << 20  # a file that is no record may have no newline in gigabytes
+_MAX_LINE = 1 << 20  # a file that is not a record may have no newline for gigabytes
+_ROUNDING_US = 1000
 _MOST_STAGES = 1024
-_LAST_SECOND = 2**35  # in the year 3058
+_LAST_SECOND = 2**35  # a Unix time in the year 3058; a later time is damaged
 
 _decode = msgspec.json.Decoder(Start | Step).decode
 
@@ -31,8 +33,8 @@ class _Versioned(msgspec.Struct):
 
 
 @dataclass
-class Part:
-    """One rank's part in an attempt. Only the steps in the window have their figures kept."""
+class RankAttempt:
+    """One rank's part of an attempt. Figures are kept only for the steps that the user chose."""
 
     path: Path
     start: Start
@@ -40,13 +42,18 @@ class Part:
     last_step: int = 0
     last_time: float = 0.0
     steps: array[int] = field(default_factory=lambda: array("q"))
-    rows: bytearray = field(default_factory=bytearray)  # float32s, in the file's own order
+    # Float32 rows, in the file's own column order.
+    rows: bytearray = field(default_factory=bytearray)
     passes: array[float] = field(default_factory=lambda: array("f"))  # forward, then backward
     watched: set[int] = field(default_factory=set)
     on_device: bool = False
 
     def take_rows(self) -> NDArray[np.float32]:
-        """Steps by WIDTH, in our order. Only once, or the record would be in memory twice."""
+        """Return a row of WIDTH figures for each step, in the current format's column order.
+
+        The rows are handed over and can be taken only once, so that the record is never in memory
+        twice.
+        """
         phases, counts = self.start.phases, self.start.counts
         places: list[int | None] = [
             clock * len(PHASES) + PHASES.index(name if name in PHASES else "other")
@@ -69,7 +76,7 @@ class Part:
 @dataclass
 class RankFile:
     path: Path
-    parts: list[Part] = field(default_factory=list)
+    parts: list[RankAttempt] = field(default_factory=list)
     damaged_lines: int = 0
     cut: bool = False
 
@@ -86,23 +93,27 @@ def read_rank_file(path: Path, window: range) -> RankFile:
                 entry = salvaged
             if isinstance(entry, Start):
                 _refuse_newer(entry.format, path)
-                sound = _begin(entry, result)
+                valid = _begin(entry, result)
             else:
-                sound = bool(result.parts) and _add(entry, _owner(entry, result.parts), window)
-            result.damaged_lines += not sound
+                valid = bool(result.parts) and _add(entry, _owner(entry, result.parts), window)
+            result.damaged_lines += not valid
     return result
 
 
 def _begin(start: Start, file: RankFile) -> bool:
-    sound = start.stage < start.stages <= min(start.world_size, _MOST_STAGES)
-    if sound := sound and start.rank < start.world_size and 0 <= start.time < _LAST_SECOND:
+    """Add the attempt that `start` opens to `file`. Return False if the line makes no sense."""
+    valid = start.stage < start.stages <= min(start.world_size, _MOST_STAGES)
+    if valid := valid and start.rank < start.world_size and 0 <= start.time < _LAST_SECOND:
         start.counts = start.counts or COUNTS_OF_FORMAT_1
-        file.parts.append(Part(file.path, start, 0, start.first_step - 1, start.time))
-    return sound
+        # An earlier release stored a script's own settings, which may hold credentials.
+        for name, value in start.settings.items():
+            start.settings[name] = without_credentials(value) if isinstance(value, str) else value
+        file.parts.append(RankAttempt(file.path, start, 0, start.first_step - 1, start.time))
+    return valid
 
 
-def _owner(step: Step, parts: list[Part]) -> Part:
-    """The last to have begun, unless two jobs are writing to this file."""
+def _owner(step: Step, parts: list[RankAttempt]) -> RankAttempt:
+    """Return the attempt that wrote `step`: the latest, unless two jobs share this file."""
     last = parts[-1]
     if step.mark is not None:
         return next((part for part in reversed(parts) if part.start.mark == step.mark), last)
@@ -111,12 +122,16 @@ def _owner(step: Step, parts: list[Part]) -> Part:
     return parts[-2] if step.step == parts[-2].last_step + 1 else last
 
 
-def _add(step: Step, part: Part, window: range) -> bool:
+def _add(step: Step, part: RankAttempt, window: range) -> bool:
+    """Add a step to its attempt. Return False if the line makes no sense."""
     start, host = part.start, step.host_us
     spent, wait = step.device_us, step.device_wait_us
     if spent is None or wait is None:
         spent, wait = host, step.host_wait_us
     if not len(spent) == len(wait) == len(host) == len(start.phases):
+        return False
+    excess = map(operator.sub, (*wait, *step.host_wait_us), (*spent, *host))
+    if max(excess, default=0) > _ROUNDING_US:  # a wait cannot be longer than its phase
         return False
     if len(step.counts) != len(start.counts) or not 0 <= step.time < _LAST_SECOND:
         return False
@@ -142,6 +157,7 @@ def _add(step: Step, part: Part, window: range) -> bool:
 
 
 def _salvage(line: bytes, result: RankFile) -> Start | Step | None:
+    """Decode a line after stripping its padding, or else count it as damaged or cut."""
     # A network file system fills the hole that a crashed client leaves with zeros.
     text = line.removeprefix(codecs.BOM_UTF8).strip(b"\0 \t\r\n")
     if not text:

@@ -1,4 +1,4 @@
-"""Find a run's record and line its ranks up, across resumes and whatever is missing."""
+"""Finds a run's record and reads it into a `Run`, despite resumes and missing ranks or steps."""
 
 import contextlib
 import functools
@@ -9,9 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from megatron.hotpath.analysis.sources.records import attempts
+from megatron.hotpath.analysis.sources.records.align import NumberedPart, Numbers, align
 from megatron.hotpath.analysis.sources.records.attempts import Attempt
-from megatron.hotpath.analysis.sources.records.grids import Numbered, Numbers, line_up
-from megatron.hotpath.analysis.sources.records.rank_file import Part, RankFile, read_rank_file
+from megatron.hotpath.analysis.sources.records.rank_file import (
+    RankAttempt,
+    RankFile,
+    read_rank_file,
+)
 from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.base.errors import HotpathError, UsageError
 from megatron.hotpath.base.text import counted, name_numbers
@@ -22,14 +26,17 @@ from megatron.hotpath.formats.record import COUNTS, FILE_NAME, Start
 ALL_STEPS = range(2**62)
 # A process's first step compiles and starts the loader; its second turns on the overlaps.
 WARM_UP_STEPS = 2
-_ENOUGH = 3  # steps to judge by
-_IN_FLIGHT = 2  # steps by which the files of a running job may differ
+_ENOUGH_STEPS = 3  # the fewest steps that are worth judging
+_IN_FLIGHT = 2  # the files of a running job may differ by this many steps
 _PARALLEL_BYTES = 16 << 20
 _MAX_WORKERS = 4  # login nodes are shared
 
 
 def record_files(path: Path) -> list[Path]:
-    """The record in a --hotpath-dir, a TensorBoard directory or the folder above that; or none."""
+    """Return the record's files, or an empty list if there are none.
+
+    `path` is one file, a --hotpath-dir, a TensorBoard directory or the folder above that.
+    """
     if path.is_file():
         return [path] if FILE_NAME.fullmatch(path.name) else []
     if files := _files_in(path) or _files_in(path / "hotpath"):
@@ -42,35 +49,39 @@ def record_files(path: Path) -> list[Path]:
 
 
 def load_run(path: str | Path, window: range | None = None, attempt: int | None = None) -> Run:
-    """Read the steps in `window`, or all of them. Warm-up steps are left out if others remain."""
+    """Read the steps in `window`, or all steps.
+
+    Warm-up steps, and steps that an audit or a profiler slowed, are left out if enough others
+    remain.
+    """
     paths = _require_files(Path(path))
     if window is None and _size(paths) > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
-        raise MemoryError  # better than to be killed for it, with no word
+        raise MemoryError  # otherwise the kernel would kill us with no message
     files = _read_all(paths, window or ALL_STEPS)
     directory = files[0].path.parent
     if not (found := attempts.group(files)):
         raise UsageError(f"{directory} has no readable step record: no file has its start line")
-    warnings = _damage(files)
+    warnings = _damage_warnings(files)
     shown = attempts.choose(found, attempt, warnings)
-    if not (ranks := _surviving(shown)):
+    if not (ranks := _steps_not_redone(shown)):
         wanted = f"step from {window.start} to {window.stop - 1}" if window else "finished step"
         raise UsageError(" ".join([f"{directory} has no {wanted} yet.", *warnings]))
 
     numbers = {rank: np.concatenate([n[n >= 0] for _, n in parts]) for rank, parts in ranks.items()}
     recorded = np.unique(np.concatenate(list(numbers.values())))
-    warnings += _gaps(numbers, recorded, shown[-1].start)
-    watched = _watched(shown, recorded, warnings)
+    warnings += _gap_warnings(numbers, recorded, shown[-1].start)
+    watched = _watched_steps(shown, recorded, warnings)
     unwatched = np.setdiff1d(recorded, watched)
     steps = _after_warm_up(unwatched, {each.start.first_step for each in shown}, warnings)
     rows = [parts for rank, parts in ranks.items() if np.isin(numbers[rank], steps).any()]
-    figures, batches = line_up(rows, steps)
+    figures, batches = align(rows, steps)
     phases, waits, host, counts, (_, gaps) = np.split(
         figures, np.cumsum([len(PHASES)] * 3 + [len(COUNTS)])
     )
     figures[: 3 * len(PHASES)] /= 1000
     return Run(
         directory=directory,
-        starts=[parts[-1][0].start for parts in rows],
+        starts=[parts[-1].part.start for parts in rows],
         steps=steps.tolist(),
         warm_up=np.setdiff1d(unwatched, steps).tolist(),
         watched=watched.tolist(),
@@ -87,13 +98,14 @@ def load_run(path: str | Path, window: range | None = None, attempt: int | None 
     )
 
 
-def timeline(run: Run) -> list[Part]:
-    """Every step of every attempt, as the run's lowest rank saw them."""
+def all_parts_of_first_rank(run: Run) -> list[RankAttempt]:
+    """Read every step of every attempt again, from the file of the run's lowest rank."""
     return _read(run.shown[-1].parts[0].path, ALL_STEPS).parts
 
 
 @contextlib.contextmanager
 def within_memory() -> Iterator[None]:
+    """Turn running out of memory into an error that suggests --steps."""
     try:
         yield
     except (MemoryError, WorkerDied):
@@ -127,7 +139,7 @@ def _read_all(paths: Sequence[Path], window: range) -> list[RankFile]:
 
 
 def _size(paths: Sequence[Path]) -> int:
-    with contextlib.suppress(OSError):  # reading will say which file it was
+    with contextlib.suppress(OSError):  # the reader will name the file that failed
         return sum(path.stat().st_size for path in paths)
     return 0
 
@@ -139,7 +151,7 @@ def _read(path: Path, window: range) -> RankFile:
     return RankFile(path)
 
 
-def _damage(files: Sequence[RankFile]) -> list[str]:
+def _damage_warnings(files: Sequence[RankFile]) -> list[str]:
     problems = {
         "Skipped {}: unreadable, or no start line.": [f for f in files if not f.parts],
         "The last line of {} is cut short and was skipped: the job is running, or was killed.": [
@@ -156,35 +168,44 @@ def _damage(files: Sequence[RankFile]) -> list[str]:
     ]
 
 
-def _surviving(shown: Sequence[Attempt]) -> dict[int, list[Numbered]]:
-    """By rank. A job that resumes from a checkpoint does steps again, which replace the old."""
-    ranks: dict[int, list[Numbered]] = {}
+def _steps_not_redone(shown: Sequence[Attempt]) -> dict[int, list[NumberedPart]]:
+    """Return each rank's attempts with their step numbers, marking the steps that were run again.
+
+    A job that resumes from a checkpoint repeats some steps, and the repeats replace the originals.
+    """
+    ranks: dict[int, list[NumberedPart]] = {}
     end = ALL_STEPS.stop
     for attempt in reversed(shown):
         for part in attempt.parts:
             numbers = np.array(part.steps, dtype=np.int64)
             if (kept := numbers < end).any():
-                ranks.setdefault(part.start.rank, []).insert(0, (part, np.where(kept, numbers, -1)))
+                numbered = NumberedPart(part, np.where(kept, numbers, -1))
+                ranks.setdefault(part.start.rank, []).insert(0, numbered)
         end = min(end, attempt.start.first_step)
     return dict(sorted(ranks.items()))
 
 
-def _watched(shown: Sequence[Attempt], recorded: Numbers, warnings: list[str]) -> Numbers:
-    """With the step after each, in which the other ranks wait while one writes what it saw."""
+def _watched_steps(shown: Sequence[Attempt], recorded: Numbers, warnings: list[str]) -> Numbers:
+    """Return the steps to leave out because an audit or a profiler slowed them.
+
+    The step after each is left out too: in it, the other ranks wait while one rank writes its
+    output.
+    """
     marked: set[int] = set()
-    alike: set[int] = set()  # on every rank, so that none looks late for it
+    on_all_ranks: set[int] = set()  # these slow every rank alike, so no rank looks late
     for attempt in shown:
-        marked, alike = (
-            {s for s in each if s < attempt.start.first_step} for each in (marked, alike)
+        marked, on_all_ranks = (
+            {s for s in each if s < attempt.start.first_step} for each in (marked, on_all_ranks)
         )
         marked |= {step + n for part in attempt.parts for step in part.watched for n in (0, 1)}
         everywhere = set.intersection(*(part.watched for part in attempt.parts))
-        alike |= {step for step in everywhere if step + 1 in everywhere}
+        on_all_ranks |= {step for step in everywhere if step + 1 in everywhere}
     watched = recorded[np.isin(recorded, list(marked))]
-    too_few = len(recorded) - len(watched) < WARM_UP_STEPS + _ENOUGH
-    if too_few and len(judged := np.intersect1d(recorded, list(alike))) >= _ENOUGH:
+    too_few = len(recorded) - len(watched) < WARM_UP_STEPS + _ENOUGH_STEPS
+    if too_few and len(judged := np.intersect1d(recorded, list(on_all_ranks))) >= _ENOUGH_STEPS:
         warnings.append(
-            f"For lack of others, the report includes {name_numbers('step', judged.tolist())}. "
+            "Too few other steps were recorded, so the report includes "
+            f"{name_numbers('step', judged.tolist())}. "
             "They were audited or profiled, which slows them."
         )
         return np.setdiff1d(watched, judged)
@@ -194,7 +215,7 @@ def _watched(shown: Sequence[Attempt], recorded: Numbers, warnings: list[str]) -
     return watched[:0]
 
 
-def _gaps(found: Mapping[int, Numbers], recorded: Numbers, newest: Start) -> list[str]:
+def _gap_warnings(found: Mapping[int, Numbers], recorded: Numbers, newest: Start) -> list[str]:
     warnings = []
     if missing := set(range(newest.world_size)) - found.keys():
         warnings.append(
@@ -209,7 +230,8 @@ def _gaps(found: Mapping[int, Numbers], recorded: Numbers, newest: Start) -> lis
 
 
 def _after_warm_up(recorded: Numbers, first_steps: set[int], warnings: list[str]) -> Numbers:
-    for count, enough in ((WARM_UP_STEPS, _ENOUGH), (1, 1)):
+    """Return the steps without each attempt's warm-up, or with part of it if too few remain."""
+    for count, enough in ((WARM_UP_STEPS, _ENOUGH_STEPS), (1, 1)):
         steps = np.setdiff1d(recorded, [first + i for first in first_steps for i in range(count)])
         if len(steps) >= enough:
             return steps

@@ -1,7 +1,11 @@
-"""Profiler traces, read without torch.
+"""Reads PyTorch profiler traces, without torch.
 
-source -> reader -> table, or `nsight`: a file's events as arrays.
-timeline, device, host, communication, step_work -> summary: one rank's figures, small enough to
-leave its process.
-job: all ranks. places, arrivals -> as_run: the same run that a step record gives.
+`files` finds the traces, and `loading` reads several at once. `reader` streams a file's events into
+the arrays of `table`; for an Nsight export, `sources.nsight` fills the same arrays.
+
+`summarize` reduces one rank's arrays to a `summary`, with the help of `timeline`, `device`, `host`,
+`communication` and `step_work`. A summary is small enough to send back from a worker process.
+
+`job` collects the ranks' summaries, and adds their `topology` and `arrivals`. `as_run` and
+`host_run` turn the job into the same `Run` that a step record gives.
 """

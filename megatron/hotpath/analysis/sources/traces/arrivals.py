@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from megatron.hotpath.analysis.sources.traces.intervals import Rows, Times
-from megatron.hotpath.analysis.sources.traces.model import RankSummary
+from megatron.hotpath.analysis.sources.traces.summary import RankSummary
 from megatron.hotpath.formats.record import Start
 
 _END_SLACK_US = 50.0
@@ -19,15 +19,15 @@ _END_SLACK_US = 50.0
 
 @dataclass
 class StepLateness:
-    """One rank in one step. Times are those that no computation hid."""
+    """One rank's collectives in one step. Only time that no computation hid is counted."""
 
     step: int
     collectives: int = 0
-    last_at: int = 0
+    last_at: int = 0  # the number of collectives at which this rank arrived last
     in_comm_us: float = 0.0
-    late_us: float = 0.0  # how much longer the typical peer spent there; negative for an early rank
+    late_us: float = 0.0  # how much longer the median peer spent in them; negative if early
     for_peers_us: float = 0.0  # spent waiting for another rank to arrive
-    lingering_us: float = 0.0  # spent in them after a peer had left
+    lingering_us: float = 0.0  # spent in collectives after a peer had left them
 
 
 @dataclass
@@ -37,12 +37,18 @@ class Arrivals:
 
     @property
     def judged(self) -> list[StepLateness]:
-        """Ranks start their profilers at different times, which in step one looks like lateness."""
+        """The steps after the first, or the only step.
+
+        Ranks start their profilers at different times, which in the first step looks like lateness.
+        """
         return self.steps[1:] or self.steps
 
 
 def compare_arrivals(summaries: Sequence[RankSummary], starts: Sequence[Start]) -> list[Arrivals]:
-    """Of each rank that has peers. Where a trace names no group, those are its stage."""
+    """Return the arrivals of each rank that has peers.
+
+    Where a trace does not name a collective's group, the peers are the ranks of the same stage.
+    """
     by_step: dict[int, dict[tuple[object, ...], dict[int, Rows]]] = defaultdict(
         lambda: defaultdict(dict)
     )
@@ -56,15 +62,16 @@ def compare_arrivals(summaries: Sequence[RankSummary], starts: Sequence[Start]) 
                     by_step[step.number][group or start.stage, name, len(rows)][start.rank] = rows
     by_rank: dict[int, Arrivals] = {}
     for number, channels in sorted(by_step.items()):
-        # Channels with the same members go together: many collectives tell the clocks' offset.
+        # Compare channels with the same members together, because it takes many collectives to
+        # estimate the offset between the ranks' clocks.
         groups: dict[tuple[int, ...], list[list[Rows]]] = defaultdict(list)
         for members in channels.values():
             if len(members) > 1:
                 groups[tuple(members)].append(list(members.values()))
         late = {rank: StepLateness(number) for ranks in groups for rank in ranks}
-        for ranks, parts_ in groups.items():
+        for ranks, group_parts in groups.items():
             _compare(
-                np.concatenate([np.stack(each) for each in parts_], axis=1),
+                np.concatenate([np.stack(each) for each in group_parts], axis=1),
                 [late[r] for r in ranks],
             )
         for rank, lateness in late.items():
@@ -72,30 +79,35 @@ def compare_arrivals(summaries: Sequence[RankSummary], starts: Sequence[Start]) 
     return [by_rank[rank] for rank in sorted(by_rank)]
 
 
-def _typical_peer(values: Times) -> Times:
-    """For each rank, which is a row, the median of the other ranks."""
+def _median_of_peers(values: Times) -> Times:
+    """Return, for each rank's row, the median of the other ranks' rows."""
     ordered = np.sort(values, axis=0)
     middle = len(values) // 2
     return np.where(values < ordered[middle], ordered[middle], ordered[middle - 1])
 
 
 def _compare(rows: Rows, members: list[StepLateness]) -> None:
-    """`rows` has a row for each member, and a column for each collective."""
+    """Add to each member its lateness at these collectives.
+
+    `rows` has a row for each member, and a column for each collective.
+    """
     duration, exposed = rows["end"] - rows["start"], rows["exposed"]
-    shortest, lead = duration.min(axis=0), _typical_peer(duration) - duration
-    # Take out each clock's offset. Ends that still differ were not one collective, or not one
-    # that waits for everybody.
+    shortest, lead = duration.min(axis=0), _median_of_peers(duration) - duration
+    # Remove each clock's offset. Events whose ends still differ were not the same collective, or it
+    # was a collective that does not wait for every rank.
     end = rows["end"] - np.median(rows["end"] - rows["end"][0], axis=1, keepdims=True)
     together = np.abs(end - np.median(end, axis=0)) <= 0.15 * np.abs(lead) + _END_SLACK_US
     last = (duration == shortest) & (lead > 0) & together
     since_all_came = np.clip(end - (end - duration).max(axis=0), shortest, duration)
     if len(members) > 2 and together.all(axis=0).mean() < 0.5:
-        # These may be several groups that the trace does not name, so no offset can be told.
+        # These may be several groups that the trace does not name, so the offsets are unknown.
         since_all_came = shortest
     for_peers = (exposed - since_all_came).clip(0)
     lingering = (exposed - for_peers - shortest).clip(0)
     in_comm = exposed.sum(axis=1)
-    for i, (member, late) in enumerate(zip(members, _typical_peer(in_comm) - in_comm, strict=True)):
+    for i, (member, late) in enumerate(
+        zip(members, _median_of_peers(in_comm) - in_comm, strict=True)
+    ):
         member.collectives += rows.shape[1]
         member.last_at += int(last[i].sum())
         member.in_comm_us += float(in_comm[i])

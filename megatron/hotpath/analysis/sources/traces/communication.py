@@ -1,16 +1,17 @@
-"""One rank's collectives and transfers, and how much of each no computation hid."""
+"""Finds one rank's collectives and transfers, and how much of each no computation hid."""
 
 import numpy as np
 
 from megatron.hotpath.analysis.sources.traces.device import Device
 from megatron.hotpath.analysis.sources.traces.intervals import Intervals, Rows, Times
-from megatron.hotpath.analysis.sources.traces.model import Collectives
 from megatron.hotpath.analysis.sources.traces.names import Kind
+from megatron.hotpath.analysis.sources.traces.summary import Collectives
 from megatron.hotpath.analysis.sources.traces.table import Trace
 from megatron.hotpath.analysis.sources.traces.timeline import Timeline, foreground_time
 
 _BETWEEN_OPERATORS_US = 2000.0  # a pause this short is Python at work, not a wait
-# `transfer`: it may be between stages. A pass's own transfers are of context or expert groups.
+# `transfer` marks a send or receive that may be between pipeline stages. Sends and receives inside
+# a pass belong to context or expert groups, and are not marked.
 _ROW = np.dtype(
     [("start", "f8"), ("end", "f8"), ("exposed", "f8"), ("channel", "i4"), ("transfer", "?")]
 )
@@ -26,7 +27,7 @@ class Communication:
             events = trace.select(Kind.GLOO)
             begun, operators = events["start"], foreground_time(trace, timeline, Kind.TENSOR_OP)
             hidden = Intervals.merge([hidden, operators], bridging=_BETWEEN_OPERATORS_US)
-            # Its transfers last until somebody waits for them, which may be a pass later.
+            # A gloo transfer lasts until something waits for it, which may be a pass later.
             passes = foreground_time(trace, timeline, Kind.FORWARD_PASS | Kind.BACKWARD_PASS)
 
         rows = np.empty(len(events), _ROW)
@@ -52,7 +53,7 @@ class Communication:
         if not len(rows):
             return None
         numbers, counts = np.unique(rows["channel"], return_counts=True)
-        # Numbers differ from file to file, so order by the names themselves.
+        # Channel numbers differ from file to file, so sort by the channels' names.
         named = sorted(
             zip((self._channels[n] for n in numbers), counts.tolist(), numbers, strict=True)
         )
@@ -61,7 +62,10 @@ class Communication:
 
 
 def _exposed(start: Times, end: Times, hidden: Intervals) -> Times:
-    """Where two run at once, that time is the earlier one's."""
+    """Return the part of each event that is not `hidden`.
+
+    Where two events overlap, the overlap counts for the earlier one.
+    """
     start = np.maximum(start, np.append(-np.inf, np.maximum.accumulate(end)[:-1]))
     end = np.maximum(start, end)
     return (end - start - hidden.within(start, end)).clip(0)

@@ -1,4 +1,4 @@
-"""Turn the paths that a user gave into trace files."""
+"""Turns the paths that a user gave into a list of trace files."""
 
 import re
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ _USE_REPORT = ". For the step record that is there, use `hotpath report`"
 
 
 def find_traces(paths: Iterable[str | Path]) -> dict[Path, bool]:
-    """Each file once, and whether the user named it (True) or only its folder."""
+    """Return each trace file once, with True if the user named it and False if only its folder."""
     found: dict[Path, tuple[Path, bool]] = {}
     for path in map(Path, paths):
         try:
@@ -31,7 +31,7 @@ def find_traces(paths: Iterable[str | Path]) -> dict[Path, bool]:
             raise UsageError(
                 f"no traces (rank-N.json.gz, *.pt.trace.json, *.sqlite) in {path}, or in a "
                 "torch_profile folder beside it. Megatron writes them with --profile "
-                f"--use-pytorch-profiler{_USE_REPORT * recorded}"
+                f"--use-pytorch-profiler{_USE_REPORT if recorded else ''}"
             )
         for file in files:
             found.setdefault(file.resolve(), (file, named))

@@ -1,4 +1,4 @@
-"""The host's side of a trace: file calls and waits by call site, and stalls."""
+"""The host's side of a trace: its file calls and waits by call site, and its stalls."""
 
 from collections import defaultdict
 
@@ -7,14 +7,14 @@ import numpy as np
 from megatron.hotpath.analysis.sources.traces import names
 from megatron.hotpath.analysis.sources.traces.device import Device
 from megatron.hotpath.analysis.sources.traces.intervals import Intervals, Rows, Times
-from megatron.hotpath.analysis.sources.traces.model import ByStep, CallSite, Stall
 from megatron.hotpath.analysis.sources.traces.names import Kind
 from megatron.hotpath.analysis.sources.traces.stacks import Stack, spell_out, stacks_of
+from megatron.hotpath.analysis.sources.traces.summary import ByStep, CallSite, HostStall
 from megatron.hotpath.analysis.sources.traces.table import Trace
 from megatron.hotpath.analysis.sources.traces.timeline import NO_STEP, Timeline
 from megatron.hotpath.formats import known_sites
 
-_REFILL_US = 1000.0  # after a wait, idle time this soon is put down to the emptied queue
+_REFILL_US = 1000.0  # GPU idle time this soon after a wait is blamed on the wait
 _PROFILER_FILES = ("torch/profiler/profiler.py", "torch/autograd/profiler.py")
 
 
@@ -31,9 +31,11 @@ def host_waits(trace: Trace, timeline: Timeline, device: Device) -> list[CallSit
     return _by_site(trace, timeline, rows, _idle_after(rows, device.fed.gaps()), "host_sync")
 
 
-def stall(trace: Trace, timeline: Timeline, device: Device, kind: Kind) -> Stall:
+def stall(trace: Trace, timeline: Timeline, device: Device, kind: Kind) -> HostStall:
+    """Total the time in events of one kind, such as the loader's or the garbage collector's."""
     rows = trace.select(kind)
-    # A collection holds the interpreter lock, and an allocation the driver's, on any thread.
+    # Garbage collection holds the GIL and allocation holds the driver's lock, so these two count on
+    # any thread.
     counted = timeline.in_steps(rows)
     if kind not in (Kind.GC, Kind.ALLOCATOR):
         counted &= timeline.in_foreground(rows)
@@ -41,10 +43,11 @@ def stall(trace: Trace, timeline: Timeline, device: Device, kind: Kind) -> Stall
     cost = max(0.0, spent.total - device.busy.overlap(spent))
     longest = float((spent.end - spent.start).max(initial=0))
     by_step = _by_step(timeline, spent.start, spent.end, _starved(spent.start, spent.end, device))
-    return Stall(len(spent.start), spent.total, longest, cost, by_step)
+    return HostStall(len(spent.start), spent.total, longest, cost, by_step)
 
 
 def _starved(start: Times, end: Times, device: Device) -> Times:
+    """Return how much of each interval the GPU spent with nothing running or queued."""
     return (end - start - device.fed.within(start, end)).clip(0)
 
 
@@ -56,17 +59,17 @@ def _by_step(timeline: Timeline, start: Times, end: Times, cost: Times) -> BySte
 
 
 def _closes_the_trace(trace: Trace, wait: np.void) -> bool:
-    """The profiler drains the device as it stops. That wait is not the job's."""
+    """Return whether this is the wait with which the profiler drains the device as it stops."""
     return "DeviceSynchronize" in trace.names[wait["name"]] and not any(
         (block["start"] > wait["end"]).any() for block in trace.scan(Kind.DEVICE)
     )
 
 
 def _idle_after(waits: Rows, idle: Intervals) -> Times:
-    """What each wait cost. The GPU works during a wait; it starves afterwards, until a launch.
+    """Return the GPU idle time that each wait caused.
 
-    Without the wait the host would have been ahead by the wait's length, so that is the most
-    that removing it can gain.
+    The GPU works during a wait, and is idle afterwards until the next launch. Without the wait the
+    host would have been ahead by the wait's length, so removing it can gain no more than that.
     """
     end = waits["end"]
     gap_end = np.append(idle.end, -np.inf)[np.searchsorted(idle.start, end, side="right") - 1]
@@ -78,19 +81,19 @@ def _by_site(
     trace: Trace, timeline: Timeline, rows: Rows, cost: Times, cause: known_sites.Cause
 ) -> list[CallSite]:
     background = ~timeline.in_foreground(rows)
-    alike: dict[tuple[int, Stack, bool], list[int]] = defaultdict(list)
+    by_stack: dict[tuple[int, Stack, bool], list[int]] = defaultdict(list)
     for index, key in enumerate(
         zip(rows["name"].tolist(), stacks_of(trace, rows), background.tolist(), strict=True)
     ):
-        alike[key].append(index)
+        by_stack[key].append(index)
     # Stacks that differ only in their step, or above the autograd node, are one site.
     sites: dict[tuple[tuple[str, ...], str, bool], list[int]] = defaultdict(list)
-    for (name, stack, apart), indices in alike.items():
+    for (name, stack, in_background), indices in by_stack.items():
         frames, phase = spell_out(trace, stack)
-        sites[(*frames, trace.names[name]), phase, apart] += indices
+        sites[(*frames, trace.names[name]), phase, in_background] += indices
 
     found = []
-    for (frames, phase, apart), indices in sites.items():
+    for (frames, phase, in_background), indices in sites.items():
         python = list(filter(None, map(names.frame, frames)))
         if _is_the_profilers_own(python):
             continue
@@ -100,11 +103,11 @@ def _by_site(
                 call=names.file_call(frames[-1]) or frames[-1],
                 stack=frames,
                 phase=phase,
-                background=apart,
+                background=in_background,
                 known=known_sites.explain(python, cause),
                 count=len(indices),
                 total_us=float((end - start).sum()),
-                by_step={} if apart else _by_step(timeline, start, end, cost[indices]),
+                by_step={} if in_background else _by_step(timeline, start, end, cost[indices]),
             )
         )
     return sorted(found, key=lambda site: (site.background, -site.total_us))

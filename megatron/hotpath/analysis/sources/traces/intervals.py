@@ -1,4 +1,4 @@
-"""Sets of time, as sorted intervals that do not touch."""
+"""Sets of time, stored as sorted intervals that do not touch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Intervals:
 
     @classmethod
     def merge(cls, parts: Sequence["Intervals"], bridging: float = 0.0) -> "Intervals":
-        """The union of the parts, with gaps of up to `bridging` filled in."""
+        """Return the union of the parts, with gaps of up to `bridging` filled in."""
         start = np.concatenate([np.empty(0), *(part.start for part in parts)])
         end = np.concatenate([np.empty(0), *(part.end for part in parts)])
         merged = cls.union(start, end + bridging)
@@ -52,7 +52,7 @@ class Intervals:
         return Intervals.union(edges[:-1][kept], edges[1:][kept])
 
     def within(self, start: Times, end: Times) -> Times:
-        """How much of this set lies in each of the given intervals."""
+        """Return how much of this set lies in each of the given intervals."""
         return self._before(end) - self._before(start)
 
     def holds(self, times: Times) -> NDArray[np.bool_]:
@@ -67,6 +67,7 @@ class Intervals:
         return np.cumsum(self.end - self.start)
 
     def _before(self, times: Times) -> Times:
+        """Return how much of this set lies before each time."""
         if not len(self.start):
             return np.zeros(len(times))
         last = np.searchsorted(self.start, times, side="right") - 1

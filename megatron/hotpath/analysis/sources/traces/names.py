@@ -1,4 +1,4 @@
-"""What an event is, told from its category and name, across profiler versions and vendors."""
+"""Classifies an event by its category and name, across profiler versions and vendors."""
 
 import re
 from enum import IntFlag, auto
@@ -10,13 +10,13 @@ from megatron.hotpath.formats.phases import MARKED
 
 class Kind(IntFlag):
     # On the device.
-    COMPUTE = auto()  # memsets too: unlike copies, they run on the multiprocessors
+    COMPUTE = auto()  # includes memsets, which run on the multiprocessors as copies do not
     COMM = auto()
     COPY = auto()
-    BLOCKING_COPY = auto()  # to pageable memory: its "async" launch waits for it
-    TRANSFER = auto()  # between two ranks; on the host for gloo
+    BLOCKING_COPY = auto()  # a copy to pageable memory, whose "async" launch waits for it
+    TRANSFER = auto()  # a send or receive between two ranks; a host event with gloo
     # On the host.
-    OPERATOR = auto()  # and labels
+    OPERATOR = auto()  # and user annotations
     PYTHON = auto()
     RUNTIME = auto()
     # What a host event means.
@@ -31,15 +31,15 @@ class Kind(IntFlag):
     GC = auto()
     LOADER = auto()
     GLOO = auto()
-    LAUNCH = auto()  # of a kernel
+    LAUNCH = auto()  # a kernel's launch
     SEND = auto()
     RECEIVE = auto()
-    ALL_TO_ALL = auto()  # which NCCL makes of transfers
+    ALL_TO_ALL = auto()  # NCCL implements it with sends and receives
     FORWARD_PASS = auto()  # one microbatch, on one chunk
     BACKWARD_PASS = auto()
-    LABEL = auto()  # that only a patched run has
-    # The phase that a host event opens. Where they nest, the earlier of these wins, so a forward
-    # pass that is recomputed in backward counts as backward.
+    LABEL = auto()  # one of our own ranges, which only a patched run has
+    # The phase that a host event opens. Where phases nest, the one listed first here wins, so a
+    # forward pass that is recomputed in backward counts as backward.
     EVALUATION = auto()
     CHECKPOINT = auto()
     DATA = auto()
@@ -82,13 +82,13 @@ _FILE_CALL = re.compile(
     r"|<built-in method (read\w*|write\w*|flush|stat) of "
     r"(?:_io\.(?:Buffered\w+|FileIO|TextIOWrapper)|posix\.DirEntry) "
 )
-# The C library's names for them, such as `__xstat64` and `openat`.
+# The C library's names for file calls, such as `__xstat64` and `openat`.
 _LIBRARY_CALL = re.compile(
     rf"(?:__f?x?|f(?=open|statat))?({PATH_CALL.pattern}|lxstat|opendir|preadv?|pwritev?)"
     r"(?:at|x)?(?:64)?(?:_2)?"
 )
 _FRAME = re.compile(r"(.*)\(\d+\): (\S+)")
-# These differ between objects, and would make one call site look like many.
+# Addresses and module numbers differ between objects, and would split one call site into many.
 _INSTANCE = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")
 _MODULE_NUMBER = re.compile(r"_\d+$")
 
@@ -144,6 +144,7 @@ _PYTHON_RULES = _rules(
 
 
 def tidy(name: str) -> str:
+    """Remove from a name the numbers and addresses that differ from call to call."""
     name = name.partition(", seq = ")[0].partition(", op_id = ")[0]  # an operator's NVTX range
     if name.startswith("nn.Module: "):
         return _MODULE_NUMBER.sub("", name)
@@ -151,7 +152,7 @@ def tidy(name: str) -> str:
 
 
 def classify(category: str, name: str) -> int:
-    """The `Kind` bits of an event with a duration; none for one that we ignore."""
+    """Return the `Kind` bits of an event with a duration, or 0 if it is to be ignored."""
     category = category.lower()
     if category in _IGNORED:
         return 0
@@ -178,7 +179,10 @@ def classify(category: str, name: str) -> int:
 
 
 def file_call(name: str) -> str | None:
-    """`stat` for `<built-in function stat>`, or for `stat64`."""
+    """Return the file call that a name stands for, or None.
+
+    Both `<built-in function stat>` and `stat64` give `stat`.
+    """
     if match := _FILE_CALL.match(name):
         return match[1] or match[2]
     match = _LIBRARY_CALL.fullmatch(name)
@@ -186,7 +190,7 @@ def file_call(name: str) -> str | None:
 
 
 def frame(name: str) -> Frame | None:
-    """The file and function of a Python frame, written `file.py(12): function`."""
+    """Return the file and function of a Python frame such as `file.py(12): function`, or None."""
     match = _FRAME.fullmatch(name)
     return (match[1], match[2]) if match else None
 

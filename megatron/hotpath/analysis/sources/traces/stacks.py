@@ -1,6 +1,7 @@
-"""What a thread was inside at given moments. A trace gives no parents, only times."""
+"""Rebuilds a thread's stack at given moments. A trace gives only times, and no parents."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,18 +9,25 @@ from megatron.hotpath.analysis.sources.traces.intervals import Rows, Times
 from megatron.hotpath.analysis.sources.traces.names import Kind, phase_of
 from megatron.hotpath.analysis.sources.traces.table import NO_LINK, ROW, Trace
 
-# Name numbers, outermost first, and the innermost operator's own call stack if it carries one.
+# The numbers of the frames' names, outermost first, and the link to the innermost operator's own
+# call stack, if it has one. A plain tuple, because one is made for every call in a trace.
 Stack = tuple[tuple[int, ...], int]
 
 _MAX_FRAMES = 400  # events that overlap without nesting must not make the sweep quadratic
 _CLOCK_NOISE_US = 0.01
-_BATCH = 20_000  # targets at a time, which bounds the memory that their frames take
+_BATCH = 20_000  # the number of targets handled at once, which bounds the memory for their frames
+
+
+class NamedStack(NamedTuple):
+    frames: tuple[str, ...]
+    phase: str
 
 
 def stacks_of(trace: Trace, targets: Rows) -> list[Stack]:
-    """For each target, the host events of its thread that cover its middle and are no shorter.
+    """Return each target's stack.
 
-    Ends are not compared: rounding, and the driver's clock, let a child stick out of its parent.
+    That is the host events of its thread that cover its middle and are no shorter than it. Ends are
+    not compared, because rounding and the driver's clock let a child outlast its parent.
     """
     stacks: list[Stack] = [((), NO_LINK)] * len(targets)
     shared: dict[Stack, Stack] = {}
@@ -35,7 +43,7 @@ def stacks_of(trace: Trace, targets: Rows) -> list[Stack]:
 
 
 def _covering(trace: Trace, thread: int, moments: Times) -> Rows:
-    """The thread's events that hold at least one of the sorted moments, in order of their start."""
+    """Return the thread's events that hold at least one of the sorted moments, ordered by start."""
     found = [np.empty(0, ROW)]
     for block, (first, last) in zip(trace.blocks, trace.block_extents, strict=True):
         if first <= moments[-1] and moments[0] <= last:
@@ -76,8 +84,8 @@ def _tuples(rows: Rows) -> Iterator[tuple[float, float, int, int, int]]:
         yield from rows[first : first + 4096].tolist()
 
 
-def spell_out(trace: Trace, stack: Stack) -> tuple[tuple[str, ...], str]:
-    """The stack's frames, from the autograd node down if it has one, and its phase."""
+def spell_out(trace: Trace, stack: Stack) -> NamedStack:
+    """Return a stack's phase and its frames' names, from the autograd node down if it has one."""
     numbers, link = stack
     kinds = [int(trace.kinds[number]) for number in numbers]
     first = next((i for i, kind in enumerate(kinds) if kind & Kind.AUTOGRAD.value), 0)
@@ -89,4 +97,4 @@ def spell_out(trace: Trace, stack: Stack) -> tuple[tuple[str, ...], str]:
     every_kind = int(np.bitwise_or.reduce([0, *kinds]))
     if 0 <= link < len(trace.call_stacks) and not every_kind & (Kind.PYTHON | Kind.AUTOGRAD):
         frames[:0] = filter(None, reversed(trace.call_stacks[link].split(";")))
-    return tuple(frames), phase_of(every_kind)
+    return NamedStack(tuple(frames), phase_of(every_kind))

@@ -1,4 +1,7 @@
-"""What one rank did in each step, as a step record would give it: on the GPU's clock, if any."""
+"""Splits one rank's steps into own time and waits, as a step record would.
+
+Times are on the GPU's clock if the trace has device events.
+"""
 
 from collections.abc import Iterator, Mapping
 
@@ -7,17 +10,19 @@ import numpy as np
 from megatron.hotpath.analysis.sources.traces.communication import Communication
 from megatron.hotpath.analysis.sources.traces.device import Device
 from megatron.hotpath.analysis.sources.traces.intervals import Intervals, Rows, Times
-from megatron.hotpath.analysis.sources.traces.model import StepWork, Transfers
 from megatron.hotpath.analysis.sources.traces.names import Kind
+from megatron.hotpath.analysis.sources.traces.summary import StepWork, Transfers
 from megatron.hotpath.analysis.sources.traces.table import Trace
 from megatron.hotpath.analysis.sources.traces.timeline import Timeline, foreground_time, split
 
-_SHORT_GAP_US = 1000.0  # between two launches, with nothing else in between
-_A_PASS = 0.1  # of the most work between two transfers
+_SHORT_GAP_US = 1000.0  # a gap this short is the host's time between two launches
+_MIN_PASS_SHARE = (
+    0.1  # work between two transfers is a pass if it is this share of the longest such work
+)
 
 
-class Accounts:
-    """`start` and `end` are those of the steps, until both the host and the GPU are done."""
+class WorkSplitter:
+    """Splits steps that run from `start` to `end`, by when both host and GPU are done with them."""
 
     def __init__(
         self, trace: Trace, timeline: Timeline, device: Device, start: Times, end: Times
@@ -28,8 +33,8 @@ class Accounts:
 
     def steps(self, on_host: Mapping[str, Intervals], comm: Communication) -> Iterator[StepWork]:
         trace, timeline, device = self._trace, self._timeline, self._device
-        # As in a record, a collection interrupts any phase, and `data` is the loader alone.
-        # Either costs time only while the GPU has nothing to do.
+        # As in a record, garbage collection interrupts any phase, and `data` is the loader alone.
+        # Both cost time only while the GPU has nothing to do.
         stalls = {"gc": Intervals.of(trace.select(Kind.GC))}
         if "data" in on_host:
             loader = Kind.LOADER if trace.has(Kind.LOADER) else Kind.DATA
@@ -44,7 +49,7 @@ class Accounts:
         starved = Intervals(gaps.start[short], gaps.end[short]).within(self._start, self._end)
         passes = [self._passes(kind, exposed) for kind in (Kind.FORWARD_PASS, Kind.BACKWARD_PASS)]
         calls = trace.select(Kind.SEND | Kind.RECEIVE)
-        for i, (rows, its_calls) in enumerate(
+        for i, (rows, step_calls) in enumerate(
             zip(comm.by_step, timeline.by_step(calls, calls["start"]), strict=True)
         ):
             forward, backward = (each[i] for each in passes)
@@ -56,7 +61,7 @@ class Accounts:
                 wait_us={phase: us * scale for phase, us in waits.items()},
                 pass_us=(forward[:, 1], backward[:, 1]),
                 ahead=int((forward[:, 0] < backward[:, 0].min(initial=np.inf)).sum()),
-                transfers=self._transfers(rows.compress(rows["transfer"]), its_calls, forward, i),
+                transfers=self._transfers(rows.compress(rows["transfer"]), step_calls, forward, i),
                 starved_us=float(starved[i]),
                 unknown_us=float(unknown[i]),
             )
@@ -65,7 +70,7 @@ class Accounts:
         return Intervals.union(*map(self._device.caught_up, (span.start, span.end)))
 
     def _passes(self, kind: Kind, exposed: Intervals) -> list[Rows]:
-        """By step: when each began, and its own time."""
+        """Return, for each step, a row for each pass with its start and its own time."""
         span = foreground_time(self._trace, self._timeline, kind)
         start, end = map(self._device.caught_up, (span.start, span.end))
         steps = self._timeline.step_at(span.start)
@@ -76,7 +81,7 @@ class Accounts:
         if not len(rows):
             return None
         between = rows["start"][1:] - np.maximum.accumulate(rows["end"])[:-1]
-        least, sends = _A_PASS * between.max(initial=0), self._trace.are(calls, Kind.SEND)
+        least, sends = _MIN_PASS_SHARE * between.max(initial=0), self._trace.are(calls, Kind.SEND)
         if len(calls):
             leads = bool(sends[0])
         elif len(forward):
@@ -87,12 +92,12 @@ class Accounts:
         if not len(forward) and (backward := self._between(calls, Kind.AUTOGRAD) > 0).any():
             operators = self._between(calls, Kind.TENSOR_OP)
             passes = int(backward.sum())
-            ahead = int((operators[: backward.argmax()] > _A_PASS * operators.max()).sum())
+            ahead = int((operators[: backward.argmax()] > _MIN_PASS_SHARE * operators.max()).sum())
         least_us = float((rows["end"] - rows["start"]).min())
         return Transfers(bool(len(calls) or len(forward)), bool(leads), passes, ahead, least_us)
 
     def _between(self, calls: Rows, kind: Kind) -> Times:
-        """How many such events began between each call and the next."""
+        """Count the events of `kind` that began between each call and the next."""
         if kind not in self._starts:
             blocks = (block["start"] for block in self._trace.scan(kind))
             self._starts[kind] = np.sort(np.concatenate([np.empty(0), *blocks]))
@@ -100,7 +105,10 @@ class Accounts:
 
 
 def _waits(rows: Rows, spans: Mapping[str, Intervals]) -> dict[str, float]:
-    """Each counts for the phase in which it ends."""
+    """Return the exposed communication by phase.
+
+    A collective counts for the phase in which it ends.
+    """
     left = ~rows["transfer"]
     waits = {"pipeline": float(rows["exposed"][~left].sum())}
     for phase, span in spans.items():

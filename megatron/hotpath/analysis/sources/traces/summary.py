@@ -1,92 +1,144 @@
-"""Reduce one rank's events to its summary."""
+"""The summary that is kept of one rank's trace. Times are in microseconds."""
 
-import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from megatron.hotpath.analysis.sources.traces import host, unnamed
-from megatron.hotpath.analysis.sources.traces.communication import Communication
-from megatron.hotpath.analysis.sources.traces.device import Device
-from megatron.hotpath.analysis.sources.traces.model import RankSummary, TraceStep
-from megatron.hotpath.analysis.sources.traces.names import Kind
-from megatron.hotpath.analysis.sources.traces.step_work import Accounts
-from megatron.hotpath.analysis.sources.traces.table import Trace
-from megatron.hotpath.analysis.sources.traces.timeline import (
-    elapsed,
-    find_timeline,
-    phase_spans,
-    split,
-)
+from megatron.hotpath.analysis.sources.traces import names
+from megatron.hotpath.analysis.sources.traces.intervals import Rows, Times
+from megatron.hotpath.formats.known_sites import KnownSite
 
-_RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_]?(\d{1,9})(?!\d)", re.IGNORECASE)
-_GROUP = re.compile(r"(PIPELINE|TENSOR|CONTEXT|EXPERT)_(?:MODEL_)?PARALLEL_GROUP")
+# For each step number: the number of calls, their time on the host, and the time for which they
+# left the GPU with nothing to do. With no GPU, that last figure is all of their time.
+type ByStep = dict[int, Times]
+COUNT, HOST, COST = range(3)
 
 
-def summarize(trace: Trace, path: Path) -> RankSummary:
-    timeline = find_timeline(trace)
-    device = Device(trace, timeline)
-    comm = Communication(trace, timeline, device)
-    launched = device.events_by_step()
-    start, end = elapsed(timeline, launched)
-    spans = phase_spans(trace, timeline)
-    plain = phase_spans(trace, timeline, without=Kind.LABEL | Kind.PYTHON)
-    steps = list(
-        map(
-            TraceStep,
-            timeline.numbers,
-            (timeline.end - timeline.start).tolist(),
-            (end - start).tolist(),
-            split(spans, timeline.start, timeline.end),
-            split(plain, timeline.start, timeline.end),
-            map(device.time, launched),
-            map(comm.collectives, comm.by_step),
-            Accounts(trace, timeline, device, start, end).steps(spans, comm),
-        )
-    )
-    rank = _count(trace.job.get("rank"))
-    # `get_batch` also copies and broadcasts, so it stands in only where there is no DataLoader.
-    loader = Kind.LOADER if trace.has(Kind.LOADER) else Kind.DATA
-    return RankSummary(
-        file=path,
-        rank=rank or 0,
-        rank_known=rank is not None,
-        world_size=_count(trace.job.get("world_size")),
-        groups=_groups(trace.job.get("pg_config")),
-        has_steps=timeline.marked,
-        has_stacks=trace.has(Kind.PYTHON),
-        has_labels=trace.has(Kind.LABEL),
-        has_operators=trace.has(Kind.OPERATOR | Kind.PYTHON),
-        shows_files=trace.shows_files,
-        cut=trace.cut,
-        steps=steps,
-        device=device.time(device.events),
-        file_calls=host.file_calls(trace, timeline, device),
-        host_waits=host.host_waits(trace, timeline, device),
-        gaps=device.longest_gaps(),
-        loader=host.stall(trace, timeline, device, loader),
-        gc=host.stall(trace, timeline, device, Kind.GC),
-        allocator=host.stall(trace, timeline, device, Kind.ALLOCATOR),
-        lost_kernels=device.lost,
-        kernel_sample=unnamed.sample(trace, timeline.numbers, launched, start),
-        warnings=trace.warnings,
-    )
+@dataclass(frozen=True)
+class DeviceTime:
+    span_us: float
+    busy_us: float
+    idle_us: float
+    exposed_comm_us: float
 
 
-def rank_in_name(path: Path) -> int | None:
-    found = _RANK_IN_NAME.search(path.name)
-    return int(found[1]) if found else None
+@dataclass(frozen=True)
+class Collectives:
+    """One rank's communication in one step, by channel and then in order of starting."""
+
+    # Each one's process group (if known), name and count.
+    channels: tuple[tuple[str, str, int], ...]
+    rows: Rows  # with `start`, `end`, `exposed` and `transfer`
 
 
-def _groups(config: Any) -> dict[str, tuple[int, ...]]:
-    found = {}
-    for group in config if isinstance(config, list) else ():
-        match group:
-            case {"pg_desc": str(name), "ranks": [_, *_] as ranks}:
-                if (kind := _GROUP.fullmatch(name)) and all(type(rank) is int for rank in ranks):
-                    found[kind[1].lower()] = tuple(ranks)
-    return found
+@dataclass(frozen=True)
+class Transfers:
+    """Sends and receives outside the passes, as between pipeline stages."""
+
+    sure: bool  # False if they might be part of an all-to-all
+    leads: bool  # the rank works before it receives, as a first stage does
+    # The next two are inferred from the work between transfers, for a last stage with no labels.
+    passes: int  # the number of passes in each direction
+    ahead: int  # the number of forward passes before the first backward pass, or one fewer
+    least_us: float  # the shortest transfer
 
 
-def _count(value: object) -> int | None:
-    match = re.fullmatch(r"([0-9]{1,9})(\.0)?", str(value))
-    return int(match[1]) if match else None
+@dataclass(frozen=True)
+class StepWork:
+    # By the phases that the trace shows; adds up to the step with the waits.
+    own_us: dict[str, float]
+    wait_us: dict[str, float]
+    pass_us: tuple[Times, Times]  # the own time of each forward and each backward pass, in order
+    ahead: int  # the number of forward passes before the first backward pass
+    transfers: Transfers | None
+    starved_us: float  # GPU idle time in short gaps, with nothing queued
+    unknown_us: float  # time in which kernels that are missing from the trace may have run
+
+
+@dataclass(frozen=True)
+class TraceStep:
+    number: int
+    total_us: float  # on the host
+    elapsed_us: float  # until both the host and the GPU are done with it
+    phase_us: dict[str, float]
+    plain_phase_us: dict[str, float]  # as a trace with no labels of ours and no stacks shows them
+    device: DeviceTime | None
+    collectives: Collectives | None
+    work: StepWork
+
+
+@dataclass(frozen=True)
+class CallSite:
+    call: str
+    stack: tuple[str, ...]  # outermost first, ending with the call
+    phase: str
+    background: bool  # on a thread that the step does not wait for
+    known: KnownSite | None
+    count: int
+    total_us: float
+    by_step: ByStep
+
+    @property
+    def cost_us(self) -> float:
+        return float(sum(figures[COST] for figures in self.by_step.values()))
+
+    @property
+    def starts_in_python(self) -> bool:
+        return names.frame(self.stack[0]) is not None
+
+
+@dataclass(frozen=True)
+class HostStall:
+    """Time that the host gave to the loader, the garbage collector or the allocator."""
+
+    count: int
+    total_us: float
+    longest_us: float
+    cost_us: float  # the part in which the GPU was idle; all of it with no device events
+    by_step: ByStep
+
+
+@dataclass(frozen=True)
+class Gap:
+    at_us: float  # from the start of the trace
+    duration_us: float
+    starved_us: float  # the part in which nothing was queued
+    step: int | None
+    phase: str
+    stack: tuple[str, ...]  # what the host was in for at least half of the gap
+
+    @property
+    def starts_in_python(self) -> bool:
+        return names.frame(self.stack[0]) is not None
+
+
+@dataclass(frozen=True)
+class RankSummary:
+    file: Path
+    rank: int
+    rank_known: bool
+    world_size: int | None
+    groups: dict[str, tuple[int, ...]]  # the ranks in each of Megatron's groups that it is in
+    has_steps: bool  # if not, `steps` is one step that covers the trace
+    has_stacks: bool
+    has_labels: bool
+    has_operators: bool
+    shows_files: bool
+    cut: bool  # the file ends early
+    steps: list[TraceStep]
+    device: DeviceTime | None
+    file_calls: list[CallSite]
+    host_waits: list[CallSite]
+    gaps: list[Gap]
+    loader: HostStall
+    gc: HostStall
+    allocator: HostStall
+    lost_kernels: int
+    kernel_sample: Rows  # see unknown_comm.py
+    warnings: list[str]
+
+    @property
+    def steps_us(self) -> float:
+        """The length of all steps, on the GPU if that ran on past the host's markers."""
+        device_us = sum(step.device.span_us for step in self.steps if step.device)
+        device_us = min(device_us, self.device.span_us) if self.device else 0
+        return max(sum(step.total_us for step in self.steps), device_us, 1e-3)

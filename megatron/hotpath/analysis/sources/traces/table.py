@@ -6,17 +6,16 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from megatron.hotpath.analysis.sources.traces.event import Event
+from megatron.hotpath.analysis.sources.traces.event_json import Event
 from megatron.hotpath.analysis.sources.traces.intervals import Rows
 from megatron.hotpath.analysis.sources.traces.names import Kind, classify, tidy
-from megatron.hotpath.analysis.sources.traces.reader import BadTraceError, Reader
-from megatron.hotpath.analysis.sources.traces.source import TraceBytes
+from megatron.hotpath.analysis.sources.traces.reader import BadTraceError, Reader, TraceBytes
 from megatron.hotpath.base.text import counted
 
 # Times are microseconds from the first event: added to a Unix time, a duration loses its decimals.
@@ -25,32 +24,38 @@ from megatron.hotpath.base.text import counted
 ROW = np.dtype([("start", "f8"), ("end", "f8"), ("name", "i4"), ("thread", "i4"), ("link", "i4")])
 NO_LINK = -1
 
-_MAX_CACHED = 100_000  # names that hold an address need never repeat
-_MAX_DURATION_US = 7 * 86_400e6  # longer is a clock that wrapped
+_MAX_CACHED = 100_000  # bounds the cache, since names that hold an address may never repeat
+_MAX_DURATION_US = 7 * 86_400e6  # a longer duration comes from a clock that wrapped
 _BLOCKS_MERGED = 256  # fewer, larger arrays make each later pass cheaper
 IGNORED = -1
+
+
+class Extent(NamedTuple):
+    start: float
+    end: float
 
 
 @dataclass
 class Trace:
     blocks: list[Rows]
     names: list[str]
-    kinds: NDArray[np.int64]  # by name
+    kinds: NDArray[np.int64]  # the `Kind` bits of each name
     threads: list[tuple[Any, Any]]  # pid, tid
     call_stacks: list[str]
     job: dict[str, Any]
     warnings: list[str]
-    groups: dict[int, str] = field(default_factory=dict)  # of collectives, by link
+    groups: dict[int, str] = field(default_factory=dict)  # each collective's process group, by link
     cut: bool = False
     shows_files: bool = False
-    steps_before: int = 0  # if this is a later part of a capture
+    steps_before: int = 0  # the steps in earlier parts, if a capture is read in parts
 
     def select(self, kind: Kind) -> Rows:
-        """The events with any of these bits, in order of their start."""
+        """Return the events that have any bit of `kind`, ordered by start."""
         rows = np.concatenate([np.empty(0, ROW), *self.scan(kind)])
         return rows.take(np.argsort(rows["start"], kind="stable"))
 
     def scan(self, kind: Kind) -> Iterator[Rows]:
+        """Yield the events that have any bit of `kind`, one unsorted block at a time."""
         wanted = self.kinds & kind.value != 0
         if wanted.any():
             yield from (block.compress(wanted[block["name"]]) for block in self.blocks)
@@ -62,16 +67,17 @@ class Trace:
         return bool((self.kinds & kind.value).any())
 
     @cached_property
-    def block_extents(self) -> list[tuple[float, float]]:
-        return [(block["start"].min(), block["end"].max()) for block in self.blocks]
+    def block_extents(self) -> list[Extent]:
+        return [Extent(block["start"].min(), block["end"].max()) for block in self.blocks]
 
     @property
-    def extent(self) -> tuple[float, float]:
+    def extent(self) -> Extent:
         starts, ends = zip(*self.block_extents, strict=True)
-        return min(starts), max(ends)
+        return Extent(min(starts), max(ends))
 
 
 def load(path: Path, on_progress: Callable[[int], None] = lambda _: None) -> Trace:
+    """Read a PyTorch trace file. `on_progress` gets the number of bytes read so far."""
     builder = _Builder()
     with path.open("rb") as file:
         source = TraceBytes(file, on_progress)
@@ -108,7 +114,7 @@ def load(path: Path, on_progress: Callable[[int], None] = lambda _: None) -> Tra
 
 
 class Memo(dict[Any, int]):
-    """Looked up through `map`, a hit runs no Python."""
+    """A cache that computes missing keys. Looking up a cached key through `map` runs no Python."""
 
     def __init__(self, compute: Callable[[Any], int]) -> None:
         self._compute = compute
@@ -131,7 +137,7 @@ class Names:
         self._numbers: dict[tuple[str, str], int] = {}
 
     def number(self, key: tuple[str | None, str | None]) -> int:
-        """Of a category and a name; or IGNORED."""
+        """Return the number for a category and a name, or IGNORED."""
         category, name = key[0] or "", tidy(key[1] or "")
         if (name, category) not in self._numbers:
             if not (kind := classify(category, name)):
@@ -193,7 +199,8 @@ class _Builder:
         self.untimed += sum(map(len, self._open.values()))
         at_zero = np.concatenate([np.empty(0, ROW), *self._at_zero])
         if len(at_zero) and self._blocks:
-            # A time of 0 is real in a trace that starts there, and lost in one that starts later.
+            # A time of 0 is real in a trace that starts near 0. In a trace that starts much later,
+            # it means that the profiler lost the time.
             first = min(block["start"].min() for block in self._blocks)
             length = max(block["end"].max() for block in self._blocks) - first
             if first + self._origin - np.median(at_zero["end"]) > max(10 * length, 1e5):

@@ -1,8 +1,9 @@
-"""The steps of a trace, the threads that they wait for, and their phases."""
+"""Finds a trace's steps, their phases, and the threads that the steps wait for."""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,7 @@ from megatron.hotpath.analysis.sources.traces.table import Trace
 from megatron.hotpath.formats import phases
 
 NO_STEP = -1
-_EMPTY = 0.05  # of a usual step
+_EMPTY = 0.05  # a step is empty if it has under this share of the median step's length and work
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,11 @@ class Timeline:
     numbers: list[int]
     start: Times
     end: Times
-    marked: bool  # if not, the one step is the whole trace
+    marked: bool  # False if the trace has no step markers, and so is all one step
     threads: list[int]  # the training thread and autograd's
 
     def step_at(self, times: Times) -> NDArray[np.intp]:
-        """The index of the step that holds each time, or NO_STEP."""
+        """Return the index of the step that holds each time, or NO_STEP."""
         index = np.searchsorted(self.start, times, side="right") - 1
         return np.where((index >= 0) & (times <= self.end[index]), index, NO_STEP)
 
@@ -36,10 +37,16 @@ class Timeline:
         return self.step_at(rows["start"]) != NO_STEP
 
     def by_step(self, rows: Rows, begun: Times) -> list[Rows]:
+        """Split `rows` by the step that holds each row's time in `begun`."""
         steps = self.step_at(begun)
         order = np.argsort(steps, kind="stable")
         firsts = np.searchsorted(steps[order], np.arange(len(self.numbers)))
         return np.split(rows.take(order), firsts)[1:]
+
+
+class StepBounds(NamedTuple):
+    start: Times
+    end: Times
 
 
 def find_timeline(trace: Trace) -> Timeline:
@@ -54,7 +61,7 @@ def find_timeline(trace: Trace) -> Timeline:
         start, end = iterations["start"], iterations["end"]
         numbers = [trace.steps_before + n + 1 for n in range(len(start))]
     elif len(calls.start) > len(marks):
-        # Run each on to the next, so that logging and checkpoints fall inside a step.
+        # Extend each call to the start of the next, so that logging and checkpoints are in a step.
         closing = Intervals.of(trace.select(Kind.LOGGING | Kind.CHECKPOINT)).end
         last = max([calls.end[-1], *closing[-1:]])
         start, end = calls.start, np.append(calls.start[1:], last)
@@ -71,7 +78,10 @@ def find_timeline(trace: Trace) -> Timeline:
 
 
 def _is_empty(trace: Trace, start: Times, end: Times, step: int) -> bool:
-    """Length alone cannot tell: a step is also short beside a checkpoint, or ahead of the GPU."""
+    """Return whether a step is both very short and almost without operators or launches.
+
+    Length alone cannot tell: a step also looks short beside a checkpoint, or ahead of the GPU.
+    """
     length = end - start
     if length[step] >= _EMPTY * np.median(np.delete(length, step)):
         return False
@@ -85,6 +95,7 @@ def _is_empty(trace: Trace, start: Times, end: Times, step: int) -> bool:
 def foreground_time(
     trace: Trace, timeline: Timeline, kind: Kind, without: Kind | None = None
 ) -> Intervals:
+    """Return the time that the training and autograd threads spent in events of `kind`."""
     blocks = (block.compress(timeline.in_foreground(block)) for block in trace.scan(kind))
     if without:
         blocks = (block.compress(~trace.are(block, without)) for block in blocks)
@@ -94,7 +105,10 @@ def foreground_time(
 def phase_spans(
     trace: Trace, timeline: Timeline, without: Kind | None = None
 ) -> dict[str, Intervals]:
-    """Of the phases that the trace shows. Where they overlap, the earlier one counts."""
+    """Return the time in each phase that the trace shows, ignoring events of kind `without`.
+
+    Where phases overlap, `split` counts the one that comes first in the result.
+    """
     shown = trace.kinds[trace.kinds & (without or 0) == 0]
     return {
         phase: foreground_time(trace, timeline, kind, without)
@@ -104,7 +118,7 @@ def phase_spans(
 
 
 def split(spans: Mapping[str, Intervals], start: Times, end: Times) -> list[dict[str, float]]:
-    """Each step's time in each of the spans that no earlier one covers, and the `other` time."""
+    """Return each step's time in each span that no earlier span covers, and the rest as `other`."""
     covered, claimed, columns = Intervals.merge([]), np.zeros(len(start)), {}
     for name, span in spans.items():
         covered = Intervals.merge([covered, span])
@@ -115,8 +129,8 @@ def split(spans: Mapping[str, Intervals], start: Times, end: Times) -> list[dict
     return [{p: max(0.0, float(columns[p][i])) for p in in_step_order} for i in range(len(start))]
 
 
-def elapsed(timeline: Timeline, launched: Sequence[Rows]) -> tuple[Times, Times]:
-    """Each step from the end of the one before to its own, on the host and the GPU alike.
+def elapsed(timeline: Timeline, launched: Sequence[Rows]) -> StepBounds:
+    """Return each step's bounds, from the end of the step before until both host and GPU are done.
 
     A host that never waits runs ahead, and its markers then say nothing of the job's speed.
     """
@@ -126,7 +140,7 @@ def elapsed(timeline: Timeline, launched: Sequence[Rows]) -> tuple[Times, Times]
     if len(launched[0]):  # the GPU may have begun with work from before the trace
         span = device_end[0] - launched[0]["start"].min()
         start[0] = end[0] - max(timeline.end[0] - timeline.start[0], span)
-    return start, end
+    return StepBounds(start, end)
 
 
 def _foreground_threads(trace: Trace) -> list[int]:

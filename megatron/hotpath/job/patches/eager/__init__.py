@@ -1,1 +1,1 @@
-"""Less host work in an eager step. Each patch computes the same bits as the code it spares."""
+"""Cuts the host's work in an eager step. Each patch computes the same bits as stock."""

@@ -1,4 +1,4 @@
-"""Megatron's compiled fusions, called without going through Dynamo each time.
+"""Calls Megatron's compiled fusions without going through Dynamo each time.
 
 Bias with dropout, and bias with an activation, are one kernel each, but the way into
 `torch.compile` takes longer than launching it. We note which compiled graph Dynamo ran and what it
@@ -16,13 +16,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _len_torch_function_stack
-from torch._C._dynamo import guards
-from torch._dynamo import eval_frame
 from torch.compiler import is_compiling
 
 from megatron.hotpath.base.wrapping import Function
-from megatron.hotpath.engine import NotNeeded, Patch, Swap
+from megatron.hotpath.engine import CannotApply, NotNeeded, Patch, Swap
 
 _FUSIONS = {
     "fused_bias_dropout": ["bias_dropout_add_fused_train"],
@@ -30,14 +27,16 @@ _FUSIONS = {
     "fused_bias_geglu": ["geglu", "geglu_back", "bias_geglu", "bias_geglu_back"],
     "fused_bias_swiglu": ["swiglu", "swiglu_back", "bias_swiglu", "bias_swiglu_back"],
 }
+# Helpers that a fusion calls. Dynamo would notice if a script replaced one, so we must too.
+_CALLED = {"fused_bias_dropout": ["_bias_dropout_add_func"]}
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
-_PATIENCE = 200  # misses in a row. Experts' shapes change in every call
+_PATIENCE = 200  # give up after this many misses in a row, as with experts' changing shapes
 
 type Ran = tuple[Function, Sequence[Any], Sequence[Any]]  # a graph, its inputs and its outputs
 
 
 def _split(args: tuple[Any, ...]) -> tuple[list[Tensor], list[Any]]:
-    """The tensors, and everything else about the call."""
+    """Return a call's tensors, and a list that describes everything else about the call."""
     tensors, rest = [], []
     for arg in args:
         for item in arg if type(arg) is tuple else (arg,):
@@ -51,12 +50,12 @@ def _split(args: tuple[Any, ...]) -> tuple[list[Tensor], list[Any]]:
 
 
 def _is_ordinary(tensors: list[Tensor]) -> bool:
-    """What Dynamo looks at and the two guards do not."""
+    """Test the conditions that Dynamo checks and our two guards do not."""
     return (
         len(set(map(id, tensors))) == len(tensors)
         and _PLAIN.issuperset(map(type, tensors))
-        and not _len_torch_function_stack()
-        and eval_frame._stance.stance == "default"
+        and not torch._C._len_torch_function_stack()
+        and torch._dynamo.eval_frame._stance.stance == "default"
     )
 
 
@@ -66,13 +65,14 @@ def _position(wanted: Any, among: Sequence[Any]) -> int:
 
 class _Shortcut:
     def __init__(self, ran: Ran, tensors: list[Tensor], rest: list[Any], result: Any) -> None:
-        """Raises ValueError unless the graph took the call's tensors and made its result."""
+        """Raise ValueError unless the graph took the call's tensors and made its result."""
         self.graph, inputs, outputs = ran
         # A graph for varying shapes also takes sizes, which the guard on the tensors fixes.
         self.sizes = [value for value in inputs if type(value) is int]
         self.order = [_position(value, [*tensors, *self.sizes]) for value in inputs]
         self.output = _position(result, outputs)
         self.rest = rest
+        guards = torch._C._dynamo.guards
         self.same_state = guards.GlobalStateGuard().check
         self.same_tensors = guards.TensorGuards(
             *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
@@ -80,12 +80,12 @@ class _Shortcut:
 
 
 def direct(function: Function, compiler: Function) -> Function:
-    """As `torch.compile(function, backend=compiler)`, for a function with no side effects."""
+    """Return a faster `torch.compile(function, backend=compiler)`. It must have no side effects."""
     ran: list[Ran] | None = None
     last: _Shortcut | None = None
     patience = _PATIENCE
 
-    # Dynamo goes by this name in choosing what to hand a backend.
+    # Keep this name: Dynamo uses it to choose what to pass to a backend.
     def inductor(graph: Any, examples: Any) -> Function:
         compiled = compiler(graph, examples)
 
@@ -133,8 +133,11 @@ def direct(function: Function, compiler: Function) -> Function:
 def _replace(original: Any, module: ModuleType) -> Function:
     if not hasattr(original, "_torchdynamo_orig_callable"):
         raise NotNeeded("torch.compile is off")
+    if module.jit_fuser is not torch.compile:
+        raise CannotApply(f"{module.__name__}:jit_fuser is not plain torch.compile")
     probe = [torch.empty(0, device="cpu")]
-    _is_ordinary(probe), _Shortcut((print, probe, probe), probe, [], probe[0])  # private APIs
+    _is_ordinary(probe)  # these two raise now if torch's private APIs have changed
+    _Shortcut((print, probe, probe), probe, [], probe[0])
     return direct(original._torchdynamo_orig_callable, torch._dynamo.lookup_backend("inductor"))
 
 
@@ -142,7 +145,12 @@ PATCH = Patch(
     name="direct-fusions",
     reason="Entering torch.compile for a fusion of one kernel takes longer than its launch.",
     swaps=tuple(
-        Swap(f"megatron.core.fusions.{module}:{name}", _replace, optional=True)
+        Swap(
+            f"megatron.core.fusions.{module}:{name}",
+            _replace,
+            optional=True,
+            stands_for=(*names, *_CALLED.get(module, ())),
+        )
         for module, names in _FUSIONS.items()
         for name in names
     ),

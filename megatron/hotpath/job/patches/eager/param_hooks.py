@@ -1,4 +1,4 @@
-"""Cheaper hooks for --overlap-param-gather.
+"""Makes the hooks of --overlap-param-gather cheaper.
 
 Upstream hooks every module, and each hook asks about each of its parameters in every microbatch.
 Only the first question about a bucket in a step has anything to do. We take the hook off modules
@@ -10,22 +10,40 @@ of the buffer. We let it do that again only when a parameter's address has chang
 
 import functools
 import weakref
-from types import ModuleType
 from typing import Any
 
 import torch
 
 from megatron.hotpath.base.wrapping import Function
-from megatron.hotpath.engine import Patch, Swap
+from megatron.hotpath.engine import ITSELF, Patch, Swap, current
 
+_NAME = "param-hooks"
 _DDP = "megatron.core.distributed.distributed_data_parallel:DistributedDataParallel"
 _GROUP = "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBucketGroup"
+_UNDER_THE_HOOK = (
+    "DistributedDataParallel._make_forward_pre_hook",
+    "DistributedDataParallel._finish_param_sync_for_bucket_group",
+    f"{_GROUP}.finish_param_sync",
+)
+_QUANTISED = (
+    "_param_uses_quantized_storage",
+    "is_grouped_tensor",
+    "is_float8tensor",
+    "is_nvfp4tensor",
+)
 
 
-def _enable(original: Function, module: ModuleType) -> Function:
-    @functools.wraps(original)
+def _is_plain(ddp: Any) -> bool:
+    """Return whether DDP and its bucket groups are upstream's classes. A subclass may do more."""
+    kinds = set(map(type, (ddp, *ddp.bucket_groups, *ddp.expert_parallel_bucket_groups)))
+    return {f"{kind.__module__}:{kind.__name__}" for kind in kinds} <= {_DDP, _GROUP}
+
+
+def _enable(original: Function) -> Function:
     def enable_forward_pre_hook(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)
+        if not _is_plain(self):
+            return result
         # The handles stay: Megatron counts them, and removing one twice is harmless.
         for owner, handle in self.remove_forward_pre_hook_handles.items():
             if not owner._parameters:
@@ -35,16 +53,20 @@ def _enable(original: Function, module: ModuleType) -> Function:
     return enable_forward_pre_hook
 
 
-def _make_hook(original: Function, module: ModuleType) -> Function:
-    @functools.wraps(original)
+def _make_hook(original: Function) -> Function:
     def _make_forward_pre_hook(self: Any) -> Function:
         gather = original(self)
+        if current.engine is None or not _is_plain(self):
+            return gather
+        aside = current.engine.aside  # this hook outlives a patch that steps aside
         known: Any = None
         groups: list[Any] = []
 
-        @functools.wraps(gather)  # CUDA graphs accept only hooks that say they are from there
+        @functools.wraps(gather)  # CUDA graphs accept only hooks whose module is DDP's
         def hook(owner: torch.nn.Module, *rest: Any) -> None:
             nonlocal known, groups
+            if _NAME in aside:
+                return gather(owner, *rest)
             if owner is not known:
                 found = map(self.param_to_bucket_group.get, owner.parameters(recurse=False))
                 known, groups = owner, list(dict.fromkeys(filter(None, found)))
@@ -62,7 +84,7 @@ def _addresses(group: Any) -> list[int]:
 
 
 def _gathers_in_place(group: Any) -> bool:
-    """Whether all of its parameters are plain tensors that live in the gathered buffer."""
+    """Return whether all of a group's parameters are plain tensors in the gathered buffer."""
     config = group.ddp_config
     if not config.use_distributed_optimizer or config.reuse_grad_buf_for_mxfp8_param_ag:
         return False
@@ -76,10 +98,9 @@ def _gathers_in_place(group: Any) -> bool:
     )
 
 
-def _after_gather(original: Function, module: ModuleType) -> Function:
+def _after_gather(original: Function) -> Function:
     in_place: weakref.WeakKeyDictionary[Any, list[int] | None] = weakref.WeakKeyDictionary()
 
-    @functools.wraps(original)
     def _post_param_sync(self: Any) -> None:
         if self not in in_place:
             in_place[self] = _addresses(self) if _gathers_in_place(self) else None
@@ -90,11 +111,16 @@ def _after_gather(original: Function, module: ModuleType) -> Function:
 
 
 PATCH = Patch(
-    name="param-hooks",
+    name=_NAME,
     reason="Every module asks in every microbatch whether its parameters have been gathered.",
     swaps=(
-        Swap(f"{_DDP}.enable_forward_pre_hook", _enable),
-        Swap(f"{_DDP}._make_forward_pre_hook", _make_hook),
-        Swap(f"{_GROUP}._post_param_sync", _after_gather, optional=True),
+        Swap(f"{_DDP}.enable_forward_pre_hook", _enable, stands_for=(ITSELF, *_UNDER_THE_HOOK)),
+        Swap(f"{_DDP}._make_forward_pre_hook", _make_hook, stands_for=_UNDER_THE_HOOK),
+        Swap(
+            f"{_GROUP}._post_param_sync",
+            _after_gather,
+            optional=True,
+            stands_for=(ITSELF, *_QUANTISED),
+        ),
     ),
 )

@@ -1,28 +1,25 @@
-"""Transformer Engine's verdict on how queries, keys and values lie in memory, remembered.
+"""Caches Transformer Engine's answer to how queries, keys and values lie in memory.
 
-It works that out in Python in every layer, from shapes, strides, offsets and which of the three
-share a storage. If it knows no kernel for the layout, it makes them contiguous and starts again.
-We look the verdict up by the same facts, and repeat only the copies.
+Transformer Engine works that out in Python in every layer, from shapes, strides, offsets and shared
+storage. If it has no kernel for the layout, it makes the tensors contiguous and starts again.
+We look the layout up by the same facts, and repeat only the copies.
 """
 
-import functools
-from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from megatron.hotpath.base.wrapping import Function
-from megatron.hotpath.engine import Patch, Swap
+from megatron.hotpath.engine import ITSELF, Patch, Swap
 
 _MOST_LAYOUTS = 1024  # packed sequences can bring a new length in every microbatch
 
 
-def remembering(original: Function, module: ModuleType | None = None) -> Function:
+def remembering(original: Function) -> Function:
     # The layout's name, whether the tensors were copied, and the rest of the result.
-    verdicts: dict[Any, tuple[str, bool, tuple[Any, ...]]] = {}
+    layouts: dict[Any, tuple[str, bool, tuple[Any, ...]]] = {}
 
-    @functools.wraps(original)
     def get_qkv_layout(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
         given = q, k, v
         if (
@@ -35,15 +32,15 @@ def remembering(original: Function, module: ModuleType | None = None) -> Functio
         a, b, c = [t.untyped_storage().data_ptr() for t in given]
         places = [(t.shape, t.stride(), t.storage_offset()) for t in given]
         key = (a == b, a == c, b == c, *places, *kwargs.items())
-        if verdict := verdicts.get(key):
-            name, copied, rest = verdict
+        if layout := layouts.get(key):
+            name, copied, rest = layout
             return (name, *([t.contiguous() for t in given] if copied else given), *rest)
 
         name, *after = result = original(*given, **kwargs)
         kept = [new is old for new, old in zip(after, given, strict=False)]
         as_expected = all(kept) or kept == [t.is_contiguous() for t in given]
-        if as_expected and len(verdicts) < _MOST_LAYOUTS and all(type(x) is str for x in after[3:]):
-            verdicts[key] = name, not all(kept), tuple(after[3:])
+        if as_expected and len(layouts) < _MOST_LAYOUTS and all(type(x) is str for x in after[3:]):
+            layouts[key] = name, not all(kept), tuple(after[3:])
         return result
 
     return get_qkv_layout
@@ -58,6 +55,7 @@ PATCH = Patch(
             remembering,
             parameters=("q", "k", "v"),
             optional=True,
+            stands_for=(ITSELF,),
         ),
     ),
 )

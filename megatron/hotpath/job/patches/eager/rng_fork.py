@@ -1,4 +1,4 @@
-"""The RNG tracker's `fork`, straight on the GPU's generator.
+"""Makes the RNG tracker's `fork` work directly on the GPU's generator.
 
 Attention forks in every layer, with or without dropout. Upstream finds the device and its generator
 afresh for each of four reads and writes. We find it once, and leave the same states behind.
@@ -7,7 +7,6 @@ The fork cannot simply be skipped without dropout: some attention kernels advanc
 the same, and its state is in the checkpoint.
 """
 
-import functools
 from types import ModuleType
 from typing import Any
 
@@ -15,7 +14,7 @@ import torch
 
 from megatron.hotpath.base import settings
 from megatron.hotpath.base.wrapping import Function
-from megatron.hotpath.engine import NotNeeded, Patch, Swap
+from megatron.hotpath.engine import ITSELF, NotNeeded, Patch, Swap
 
 _OUTSIDE = "default-rng"  # the tracker's name for not being in a fork
 
@@ -50,9 +49,8 @@ class _Fork:
 
 def _replace(original: Function, module: ModuleType) -> Function:
     if settings.current.device == "cpu":
-        raise NotNeeded("there is no GPU's generator")
+        raise NotNeeded("there is no GPU")
 
-    @functools.wraps(original)
     def fork(self: Any, name: str = module._MODEL_PARALLEL_RNG_TRACKER_NAME) -> Any:
         if self.use_cudagraphable_rng or not torch.cuda.default_generators:
             return original(self, name)
@@ -70,6 +68,7 @@ PATCH = Patch(
             _replace,
             needs=("_MODEL_PARALLEL_RNG_TRACKER_NAME", "logging"),
             parameters=("name",),
+            stands_for=(ITSELF, "_get_cuda_rng_state", "_set_cuda_rng_state"),
         ),
     ),
 )

@@ -1,0 +1,77 @@
+"""Interprets the counters that the kernel and the allocator keep for a rank's training threads."""
+
+import numpy as np
+
+from megatron.hotpath.analysis.grids import Grid, Mask, mean
+from megatron.hotpath.analysis.sources.run import Run
+from megatron.hotpath.formats.advice import EXPANDABLE_SEGMENTS
+
+# The most file traffic that is normal for one microbatch. A DataLoader's pipes and the log are
+# counted too, and stay well below these limits.
+ORDINARY_FILE_TRAFFIC = {
+    "read_bytes": 1 << 18,
+    "read_calls": 250,
+    "dirtied_bytes": 1 << 18,
+    "write_calls": 250,
+}
+_FAULT_MS = 0.005  # a generous estimate of the kernel's time for one minor page fault
+
+MEMORY_ADVICE = (
+    f"Set {EXPANDABLE_SEGMENTS}, or free some memory: a smaller --micro-batch-size, or more "
+    "recomputation."
+)
+
+
+def heavy_file_traffic(run: Run, counts: dict[str, Grid] | None = None) -> Mask:
+    """Mark the ranks and steps that read or wrote more than is normal, by `counts` if given."""
+    microbatches, counts = np.fmax(run.counts["microbatches"], 1), counts or dict(run.counts)
+    over = [counts[name] > limit * microbatches for name, limit in ORDINARY_FILE_TRAFFIC.items()]
+    return np.asarray(np.any(over, axis=0))
+
+
+def system_call_ms(run: Run) -> Grid:
+    """Return the time in the kernel that page faults do not explain.
+
+    A call such as `stat` moves no bytes, so this time is the only sign of it.
+    """
+    counts = run.counts
+    return np.nan_to_num(counts["kernel_us"] / 1000 - _FAULT_MS * counts["minor_faults"]).clip(0)
+
+
+def starved_share(run: Run) -> Grid:
+    """Return the share of each step's passes in which the GPU finished as soon as the host did."""
+    passes = np.asarray(sum(run.phase_ms[name] for name in ("forward", "backward")))
+    if run.has_count("starved_us"):
+        return np.asarray(run.counts["starved_us"] / 1000 / np.fmax(passes, 1e-3))
+    # Format 1 has no such count, and shows only the end of the last pass. The host's extra wait in
+    # the phases that follow is the GPU work that was still queued then.
+    ends = ("grad_sync", "gate")
+    queued = np.asarray(sum(run.host_ms[name] - run.phase_ms[name] for name in ends))
+    two_clocks = run.host_ms["backward"] != run.phase_ms["backward"]
+    knowable = two_clocks & (run.host_ms["gate"] > 0) & (run.starts[0].stages == 1)
+    last_pass = run.phase_ms["backward"] / np.fmax(run.counts["microbatches"], 1)
+    return np.asarray(knowable & (queued < np.fmax(1.0, 0.05 * last_pass)), np.float32)
+
+
+def describe_file_calls(run: Run, row: int, steps: Mask) -> str:
+    """Return a rank's mean file traffic in `steps`, as the words that follow `Rank 1`."""
+
+    def each(name: str) -> float:
+        return float(mean(run.counts[name][row, steps], axis=0))
+
+    text = f"read {each('read_bytes') / 1024:,.0f} KiB in {each('read_calls'):,.0f} calls, "
+    if run.has_count("write_calls"):
+        text += f"wrote {each('write_bytes') / 1024:,.0f} KiB in {each('write_calls'):,.0f}, "
+    return (
+        f"{text}had {each('major_faults'):,.0f} major page faults, and spent "
+        f"{each('kernel_us') / 1000:,.0f} ms in the kernel, where calls such as stat and fsync go,"
+    )
+
+
+def audit_advice(run: Run, steps: Mask) -> str:
+    """Return the advice to audit the job's file calls, starting at the first of `steps`."""
+    first = run.steps[int(steps.argmax())]
+    return (
+        "List each file call with its path and stack: `hotpath capture DIR audit` while the job "
+        f"runs, or else --hotpath-audit-steps {first}-{first + 1}. Then take it out of the step."
+    )

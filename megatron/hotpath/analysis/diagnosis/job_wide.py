@@ -1,0 +1,237 @@
+"""Finds causes that slow all ranks alike.
+
+No rank stands out from its peers, so these causes show only against other steps, or in the
+counters. Each is subtracted from the replayed step in which the ranks' own causes are fixed.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from megatron.hotpath.analysis.diagnosis import host_counters, trends
+from megatron.hotpath.analysis.diagnosis.candidates import (
+    Candidate,
+    name_phase,
+    name_rank,
+    name_steps,
+    ranks_of,
+)
+from megatron.hotpath.analysis.diagnosis.thresholds import MIN_RECURRENCES, Thresholds
+from megatron.hotpath.analysis.grids import (
+    Grid,
+    Mask,
+    Series,
+    max_over_ranks,
+    mean,
+    quantile,
+    rolling_sum,
+)
+from megatron.hotpath.analysis.model.replay import StepModel
+from megatron.hotpath.analysis.model.work import PARTS, Work
+
+_NEARBY = 5  # counters are summed over this many steps, since the kernel's clock is coarse
+_TICK_MS = 10  # the kernel's clock tick. One or two ticks land in system time by chance
+
+
+class GrownPhase(NamedTuple):
+    phase: str
+    ranks: list[int]
+
+
+class JobWideCauses:
+    def __init__(
+        self, model: StepModel, work: Work, step_ms: Series, thresholds: Thresholds
+    ) -> None:
+        self.model, self.run, self.work, self.thresholds = model, model.run, work, thresholds
+        self.step_ms = step_ms  # the replayed step, without the causes found so far
+        self.loop_ms = _median_over_ranks(work.ms["loop"])
+        self.queued_ms = _median_over_ranks(self.run.counts["cpu_wait_us"]) / 1000
+        self._taken = np.zeros_like(step_ms)
+
+    def candidates(self) -> Iterator[Candidate]:
+        """Yield each cause that is found, and subtract its cost before looking for the next."""
+        for find in (self._allocator, self._file_io, self._periodic_stall, self._slowdown):
+            if found := find():
+                assert isinstance(found.fix, np.ndarray)
+                if found.fix.mean() >= self.thresholds.cost:
+                    self.step_ms, self._taken = self.step_ms - found.fix, self._taken + found.fix
+                    yield found
+                elif found.certain:
+                    yield found
+
+    def excess_loop_ms(self) -> Series:
+        """Return each step's time in the loop's own code, if that is too long to be normal.
+
+        The code between the phases should take almost no time.
+        """
+        loop_ms = self.loop_ms - self._taken
+        # A profiler slows that code.
+        if np.median(loop_ms) < self.thresholds.unexplained or self.run.traced:
+            return np.zeros_like(loop_ms)
+        return np.asarray(loop_ms - self.thresholds.cost).clip(0)
+
+    def ideal_ms(self) -> float:
+        """Return the mean of the remaining step time, over each batch size's undisturbed steps."""
+        left, total = self.step_ms - self.excess_loop_ms(), 0.0
+        for batch in self.run.batches:
+            ms = left[batch.columns]
+            total += len(ms) * ms[ms <= np.quantile(ms, 0.25) + self.thresholds.burst].mean()
+        return float(total / len(left))
+
+    def _beyond_other_steps(self, marked: Mask) -> Series | None:
+        """Return how much longer each marked step is than the median unmarked step.
+
+        Return None if too few steps are unmarked.
+        """
+        lost, known = np.zeros_like(self.step_ms), False
+        for batch in self.run.batches:
+            ms, here = self.step_ms[batch.columns], marked[batch.columns]
+            if (~here).sum() >= max(MIN_RECURRENCES, len(ms) / 10):
+                lost[batch.columns], known = (ms - np.median(ms[~here])).clip(0) * here, True
+        return lost if known else None
+
+    def _allocator(self) -> Candidate | None:
+        run, retries = self.run, np.nan_to_num(self.run.counts["allocator_retries"])
+        if (steps := retries.any(axis=0)).sum() < 2:
+            return None
+        top, lost = int(retries.sum(axis=1).argmax()), self._beyond_other_steps(steps)
+        return Candidate(
+            "allocator",
+            ranks_of(run, retries.any(axis=1)),
+            f"The CUDA allocator ran out of memory, emptied its cache and tried again "
+            f"{name_steps(run, steps)}; each retry waits for the GPU. {name_rank(run, top)} "
+            f"had the most: {retries[top].sum():,.0f}.",
+            host_counters.MEMORY_ADVICE,
+            self.step_ms * 0 if lost is None else lost,
+            certain=True,
+        )
+
+    def _file_io(self) -> Candidate | None:
+        run, thresholds = self.run, self.thresholds
+        kernel_ms, heavy_file_traffic = (
+            _median_over_ranks(host_counters.system_call_ms(run)),
+            host_counters.heavy_file_traffic(run),
+        )
+        # A host that is ahead of its GPU spends system time in the driver, which costs nothing.
+        host_sets_pace = (
+            _median_over_ranks(host_counters.starved_share(run)) > 0.5 if run.on_device else True
+        )
+        kernel, step, loop = (
+            rolling_sum(ms, _NEARBY) for ms in (kernel_ms, self.step_ms, self.loop_ms)
+        )
+        kernel = np.where(kernel > 2 * _TICK_MS, kernel, 0)
+        writing = _median_over_ranks(run.counts["dirtied_bytes"]) > 0
+        in_the_loop = (self.loop_ms >= thresholds.unexplained) & (writing | (kernel >= 0.1 * loop))
+        if in_the_loop.mean() > 0.5:  # the kernel's clock is too coarse to rule out the rest
+            in_the_loop = self.loop_ms >= thresholds.cost
+        asleep_ms = _median_over_ranks(self._asleep_ms()) * (writing & host_sets_pace)
+        bulk = _median_over_ranks(heavy_file_traffic.astype(np.float32)) > 0
+        anywhere = (
+            bulk | host_sets_pace & (kernel >= 0.1 * step) | (asleep_ms >= thresholds.unexplained)
+        )
+        # With one rank in each stage, no rank has a peer against which it could look late.
+        anywhere |= heavy_file_traffic.any(axis=0) & (
+            len(run.ranks) == self.model.layout.stage_count
+        )
+        if (steps := anywhere | in_the_loop).sum() < 2:
+            return None
+        lost = (
+            np.fmax(kernel_ms + asleep_ms, (self.loop_ms - thresholds.cost) * in_the_loop) * steps
+        )
+        basis = " With no other steps to compare, the cost is a lower bound."
+        if (compared := self._beyond_other_steps(steps)) is not None:
+            compared = np.where(anywhere, compared, np.minimum(compared, self.loop_ms))
+            lost, basis = np.fmax(compared, lost * host_sets_pace), ""
+        rows = (
+            heavy_file_traffic.any(axis=1)
+            if heavy_file_traffic.any()
+            else np.ones(len(run.ranks), bool)
+        )
+        top = int(rows.argmax())
+        calls = host_counters.describe_file_calls(run, top, steps)
+        evidence = f"{name_rank(run, top)} {calls} on its training threads {name_steps(run, steps)}"
+        evidence += ", and so did the others." if rows.sum() > 1 else "."
+        if in_the_loop.any():
+            evidence += f" Most of it is in {name_phase(run, self._loop_phase())}."
+        return Candidate(
+            "file_io",
+            ranks_of(run, rows),
+            evidence + basis,
+            host_counters.audit_advice(run, steps),
+            np.minimum(lost, 0.95 * self.step_ms),
+            certain=bool(bulk.mean() >= 0.9),
+        )
+
+    def _asleep_ms(self) -> Grid:
+        """Return at least how much of its own time a rank neither ran nor queued for a core."""
+        awake = (self.run.counts["cpu_us"] + self.run.counts["cpu_wait_us"]) / 1000
+        own = np.asarray(sum(ms for part, ms in self.work.ms.items() if part != "data"))
+        return np.where(self.run.counts["cpu_us"] > 0, own - awake, 0).clip(0)
+
+    def _loop_phase(self) -> str:
+        return max(PARTS["loop"], key=lambda name: np.nansum(self.run.own_ms(name)))
+
+    def _periodic_stall(self) -> Candidate | None:
+        stalls = np.zeros_like(self.step_ms)
+        for batch in self.run.batches:
+            stalls[batch.columns] = trends.spikes(self.step_ms[batch.columns], self.thresholds)
+        if (found := trends.period(stalls, self.run.steps)) is None:
+            return None
+        every, steps = found
+        phase, ranks = self.what_grew(steps, ~steps)
+        return Candidate(
+            "periodic_stall",
+            ranks,
+            f"Every {every} steps the job stalls for {stalls[steps].mean():,.0f} ms, in "
+            f"{name_phase(self.run, phase)}: {name_steps(self.run, steps)}.",
+            f"Look for what is done every {every} steps: --log-interval, "
+            "--tensorboard-log-interval, a callback, or a monitor on the node. `hotpath capture "
+            f"DIR audit --steps {min(every, 100)}` lists the file calls and host waits.",
+            stalls * steps,
+        )
+
+    def _slowdown(self) -> Candidate | None:
+        # Judge only the latest batch size, because steps are meant to grow while it ramps up.
+        columns = self.run.batches[-1].columns
+        ms, cpu_wait_ms = self.step_ms[columns], self.queued_ms[columns] * (not self.run.on_device)
+        found = trends.growth(ms, self.thresholds)
+        if found is None or trends.growth(ms - cpu_wait_ms, self.thresholds) is None:
+            return None
+        since, before = (
+            np.isin(range(len(self.step_ms)), some)
+            for some in (columns[found.column :], columns[: found.column])
+        )
+        phase, ranks = self.what_grew(since, before)
+        return Candidate(
+            "slowdown",
+            ranks,
+            f"It began at step {self.run.steps[columns[found.column]]}: a step, less the other "
+            f"causes, took {found.before_ms:,.1f} ms until then, and "
+            f"{'has grown to' if found.gradual else 'now takes'} {found.now_ms:,.1f} ms. What grew "
+            f"most is {name_phase(self.run, phase)}.",
+            "Look for something that grows with each step, such as a list, a cache or a hook added "
+            "again and again; then for GPUs that throttle as they warm."
+            if found.gradual
+            else "Look for what changed at that step: the data, a schedule, a restart on other "
+            "nodes, or the network. `hotpath capture DIR profile` shows a step as it is now.",
+            (self.step_ms - found.before_ms) * since,
+        )
+
+    def what_grew(self, slow: Mask, usual: Mask) -> GrownPhase:
+        """Return the phase that grew most from the `usual` to the `slow` steps, and its ranks."""
+        run = self.run
+        waits = self.model.transfer_ms + max_over_ranks(self.model.in_pass_ms.sum(axis=0))
+        everyone = np.broadcast_to(waits, run.total_ms.shape)
+        parts = {**self.work.ms, "waiting for other ranks": everyone}
+        grown = {name: mean(ms[:, slow], 1) - mean(ms[:, usual], 1) for name, ms in parts.items()}
+        part = max(grown, key=lambda name: grown[name].max())
+        ranks = ranks_of(run, grown[part] >= grown[part].max() / 2)
+        if part == "loop":
+            by_phase = {name: mean(run.own_ms(name), axis=0) for name in PARTS[part]}
+            part = max(by_phase, key=lambda p: by_phase[p][slow].mean() - by_phase[p][usual].mean())
+        return GrownPhase(part, ranks)
+
+
+def _median_over_ranks(grid: Grid) -> Series:
+    return np.nan_to_num(quantile(grid, 0.5, axis=0))

@@ -1,0 +1,138 @@
+"""Finds costs that are part of the ideal step, because only another set-up would remove them."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from megatron.hotpath.analysis.diagnosis import host_counters
+from megatron.hotpath.analysis.diagnosis.balance import describe_gains
+from megatron.hotpath.analysis.diagnosis.candidates import ranks_of
+from megatron.hotpath.analysis.diagnosis.thresholds import MIN_RECURRENCES, MOSTLY_IDLE
+from megatron.hotpath.analysis.findings import Finding
+from megatron.hotpath.analysis.grids import max_over_ranks, mean, quantile
+from megatron.hotpath.analysis.model.predictions import PipelineAnalysis, Prediction
+from megatron.hotpath.analysis.model.replay import StepModel
+from megatron.hotpath.analysis.sources.run import Run
+
+_MIN_SHARE = 0.1  # of the step, for a finding
+_MIN_COMM_SHARE_ON_CPUS = 1 / 3  # higher, since a CPU's transfers take the cores that would compute
+
+
+def pipeline_bubble(
+    model: StepModel, pipeline: PipelineAnalysis, predictions: list[Prediction]
+) -> Iterator[Finding]:
+    """Yield a finding if the stages spend a large share of the step waiting for each other."""
+    replayed = model.replayed
+    cost = float((replayed - model.replay(model.work, bubble=False)).mean())
+    if cost < _MIN_SHARE * replayed.mean():
+        return
+    schedule, step_ms = pipeline.schedule, float(replayed.mean())
+    least, most = (pick(pipeline.stages, key=lambda s: s.idle_ms) for pick in (min, max))
+    low, high = f"{least.idle_ms:,.1f} ms", f"{most.idle_ms:,.1f} ms"
+    spread = f"from {low} on stage {least.stage} to {high} on stage {most.stage}"
+    if round(least.idle_ms, 1) == round(most.idle_ms, 1):
+        spread = f"{low} on each"
+    microbatches = "microbatches" if schedule.microbatches > 1 else "microbatch"
+    yield Finding(
+        "pipeline_bubble",
+        [],
+        cost,
+        f"With {schedule.stages} stages and {schedule.microbatches} {microbatches}, "
+        "stages wait for each other for "
+        f"{np.mean([stage.idle_ms for stage in pipeline.stages]) / step_ms:.0%} of the step: "
+        f"{spread}.",
+        f"Use more microbatches, virtual stages, or fewer stages.{describe_gains(predictions)}",
+    )
+
+
+def exposed_comm(model: StepModel) -> Iterator[Finding]:
+    """Yield a finding if even the last rank to arrive waits long for communication."""
+    run, replayed = model.run, model.replayed
+    in_passes = max_over_ranks(model.in_pass_ms.sum(axis=0))
+    comm_ms, share = model.transfer_ms + in_passes, _MIN_SHARE
+    comm_ms = (
+        comm_ms
+        + model.hop_ms * 2 * max_over_ranks(run.counts["microbatches"]) * run.starts[0].chunks
+    )
+    if not run.on_device:
+        comm_ms, share = (
+            comm_ms - max_over_ranks(run.counts["cpu_wait_us"]) / 1000,
+            _MIN_COMM_SHARE_ON_CPUS,
+        )
+    if run.starts[0].world_size == 1 or np.median(comm_ms) < share * np.median(replayed):
+        return
+    evidence = (
+        f"Even the last rank to arrive waits, with no computation to hide it: "
+        f"{model.transfer_ms.mean():,.1f} ms per step for gradients and the update, "
+        f"{in_passes.mean():,.1f} ms inside forward and backward, and {model.hop_ms.mean():,.1f} "
+        "ms for each transfer between stages."
+    )
+    if not run.has_all_ranks:
+        evidence += " That is at most: it includes any wait for ranks that are not here."
+    yield Finding(
+        "exposed_comm",
+        run.ranks,
+        float((replayed - model.replay(model.work, transfers=False)).mean()),
+        evidence,
+        "Use --overlap-grad-reduce and --overlap-param-gather. If they are on, raise "
+        "--global-batch-size, or check the network with NCCL_DEBUG=INFO.",
+    )
+
+
+def launch_bound(run: Run, on_calls_ms: float) -> Iterator[Finding]:
+    """Yield a finding if most ranks' GPUs finish kernels faster than their hosts launch them.
+
+    `on_calls_ms` is the idle time already charged to the host's file calls, waits and allocations.
+    A record cannot tell how long the kernels alone would take, so only a trace gives a cost.
+    """
+    if not run.on_device or len(run.steps) + bool(run.traced) < MIN_RECURRENCES:
+        return
+    idle_ms = run.counts["starved_us"] / 1000 - on_calls_ms
+    starved_share = idle_ms / run.ordinary_ms if run.traced else host_counters.starved_share(run)
+    rows = quantile(starved_share, 0.5, axis=1) >= (MOSTLY_IDLE if run.traced else 0.8)
+    # Require most ranks: where a group waits for one slow host, that host alone looks the same.
+    if rows.mean() < 0.5 + 0.5 / len(rows) or _in_one_graph(run):
+        return
+    settings = run.shown[-1].start.settings if run.shown else {}
+    advice = (
+        "Use --cuda-graph-impl full_iteration with --optimizer-cuda-graph (up to Core 0.17, "
+        "--cuda-graph-impl local --cuda-graph-scope full_iteration); NaN checks can stay on."
+    )
+    if settings.get("cuda_graph_impl", "none") == "none":
+        advice += (
+            " Where shapes vary, as with experts, --cuda-graph-impl transformer_engine graphs the "
+            "rest of each layer."
+        )
+    advice += " A larger --micro-batch-size helps too."
+    share = min(1.0, float(mean(starved_share[rows], axis=1).mean()))
+    if run.traced:
+        cost = float(mean(idle_ms[rows], axis=1).min())
+        evidence = (
+            f"The GPU is idle for {share:.0%} of the step in short gaps, with nothing queued. So "
+            "the host sets the pace, though the profiler slows it too."
+        )
+    else:
+        cost = None
+        evidence = (
+            f"In {share:.0%} of the passes, the GPU finished as soon as the host had launched the "
+            "last kernel. So the host sets the pace."
+        )
+        advice += " `hotpath capture DIR profile` measures how long the GPU is idle."
+    yield Finding("launch_bound", ranks_of(run, rows), cost, evidence, advice)
+
+
+def _in_one_graph(run: Run) -> bool:
+    """Return whether a record has no backward time, as when the whole step is one CUDA graph."""
+    forward, backward = (np.nanmedian(run.host_ms[name]) for name in ("forward", "backward"))
+    return bool(forward and not backward and not run.traced)
+
+
+def blind_spots(model: StepModel) -> Iterator[str]:
+    """Yield a warning for each thing that the model cannot see in this run."""
+    if _in_one_graph(model.run):
+        yield (
+            "Backward counts as forward here, as under a CUDA graph of the whole iteration. Waits "
+            "for other ranks inside it are not seen, so a slow GPU can be missed: take a profile."
+        )
+    elif model.layout.stage_count > 1 and not model.pipelined:
+        yield "The steps are shorter than a 1F1B schedule allows, so no bubble is replayed."

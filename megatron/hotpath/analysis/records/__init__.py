@@ -1,1 +1,0 @@
-"""What only a step record tells: speed, memory, goodput and slow steps."""

@@ -1,0 +1,245 @@
+"""The result of `hotpath report`: a recorded run's verdict, findings and figures."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from megatron.hotpath.analysis import hangs
+from megatron.hotpath.analysis.diagnosis.diagnose import Budget, Diagnosis, diagnose
+from megatron.hotpath.analysis.figures.goodput import Goodput, goodput
+from megatron.hotpath.analysis.figures.phases import (
+    OutlierStep,
+    PhaseSummary,
+    mean_phase_ms_by_step,
+    outlier_steps,
+    summarize_phases,
+)
+from megatron.hotpath.analysis.figures.slow_places import SlowPlace, slow_places
+from megatron.hotpath.analysis.figures.throughput import Memory, Throughput, memory, throughput
+from megatron.hotpath.analysis.findings import Finding
+from megatron.hotpath.analysis.grids import Grid, Series, overall_mean
+from megatron.hotpath.analysis.model.predictions import PipelineSummary
+from megatron.hotpath.analysis.sources.records.reader import load_run
+from megatron.hotpath.analysis.sources.run import Run
+from megatron.hotpath.base.errors import UsageError
+from megatron.hotpath.liveness import pulses, verdict
+from megatron.hotpath.liveness.culprits import JobStatus
+
+type ReportVerdict = Literal[
+    "interrupted",  # the job stalled, hung or crashed
+    "findings",
+    "slow_place",  # no finding, but several slow steps were spent at one line
+    "warnings",  # no finding, but part of the run could not be read or judged
+    "inconclusive",  # no finding, but the record just ends, or the step is far from ideal
+    "healthy",
+]
+
+_HEALTHY_SHARE = 0.7  # the least that the ideal step may be of a healthy run's mean step
+# The causes that a line of the user's code can explain.
+_CAUSES_WITH_A_PLACE = ("straggler", "data_wait", "file_io", "periodic_stall", "unexplained")
+
+
+class WatchedJob(NamedTuple):
+    """What the watchdog's files say of the job."""
+
+    status: JobStatus
+    directory: Path
+    live_culprits: list[int]  # the ranks at fault that can still answer a capture
+
+
+class RecordEnd(NamedTuple):
+    """The last step of a record that stops for an unknown reason."""
+
+    step: int
+    time: float
+
+
+@dataclass(frozen=True)
+class AttemptSummary:
+    """One start of the job. The fields are keys of the JSON."""
+
+    attempt: int
+    time: float
+    ranks: int
+    stages: int
+    first_step: int
+    steps: int
+    shown: bool  # whether its steps are in this report
+
+
+@dataclass(frozen=True)
+class RunFigures:
+    """The measurements of the steps that ended."""
+
+    ranks: Sequence[int]
+    steps: Sequence[int]  # the steps that were judged
+    warm_up_steps: Sequence[int]
+    watched_steps: Sequence[int]  # left out because an audit or a profiler slowed them
+    on_device: bool
+    median_step_ms: float
+    budget: Budget
+    pipeline: PipelineSummary | None
+    throughput: Throughput
+    goodput: Goodput
+    memory: list[Memory]
+    phases: dict[str, PhaseSummary]
+    counts_per_step: dict[str, float]
+    outlier_steps: list[OutlierStep]
+    slow_places: list[SlowPlace]
+    attempts: list[AttemptSummary]
+    unexplained_end: RecordEnd | None
+    phase_ms_by_step: dict[str, Series]
+    own_ms: Grid
+
+
+@dataclass(frozen=True)
+class ReportResult:
+    directory: Path
+    verdict: ReportVerdict
+    findings: list[Finding]  # a hang first, and then the costliest
+    warnings: list[str]
+    figures: RunFigures | None  # None if the job was interrupted before its first step ended
+    interruption: WatchedJob | None = None
+    recurring_place: SlowPlace | None = None  # the costliest that showed in several steps
+
+
+def analyze_record(
+    path: Path,
+    window: range | None = None,
+    attempt: int | None = None,
+    peak_tflops: float | None = None,
+    fail_on: Sequence[str] = (),
+) -> ReportResult:
+    """Read the step record and the watchdog's files under `path`, and judge the run.
+
+    The other arguments are the flags --steps, --attempt, --peak-tflops and --fail-on.
+    """
+    watched = _read_watchdog(path)
+    try:
+        run = load_run(path, window, attempt)
+    except UsageError:
+        if not _is_interrupted(watched) or window or attempt is not None:
+            raise
+        result = ReportResult(path, "interrupted", [], [], None)
+    else:
+        if attempt not in (None, len(run.attempts)):
+            watched = None  # the watchdog's files describe only the newest attempt
+        end = None if watched else _unexplained_end(run)
+        result = _judge_steps(run, end, peak_tflops, all_attempts=attempt is None)
+    if watched and _is_interrupted(watched):
+        result = _with_interruption(result, watched)
+    if "host_sync" in fail_on:
+        unchecked = "--fail-on host_sync checks nothing here: only `hotpath trace` sees host waits."
+        result = replace(result, warnings=[*result.warnings, unchecked])
+    return result
+
+
+def _read_watchdog(path: Path) -> WatchedJob | None:
+    with contextlib.suppress(UsageError):  # the record may be readable even if these files are not
+        if directory := pulses.find(path):
+            status = verdict.of(job := pulses.read(directory))
+            live = [culprit.rank for culprit in status.culprits if culprit.rank in job.alive]
+            return WatchedJob(status, directory, live)
+    return None
+
+
+def _is_interrupted(job: WatchedJob | None) -> bool:
+    return bool(job and (job.status.is_stuck or job.status.had_stalled or job.status.culprits))
+
+
+def _with_interruption(result: ReportResult, job: WatchedJob) -> ReportResult:
+    """Put a hang before the other findings, or a stall or crash before the other warnings."""
+    result = replace(result, verdict="interrupted", interruption=job)
+    if hang := hangs.as_finding(job.status):
+        return replace(result, findings=[hang, *result.findings])
+    return replace(result, warnings=[job.status.headline, *result.warnings])
+
+
+def _unexplained_end(run: Run) -> RecordEnd | None:
+    """Return where the record ends, unless the job finished or went on past the chosen steps."""
+    last = run.shown[-1]
+    goes_on = last.last_step > max([run.steps[-1], *run.warm_up, *run.watched])
+    if goes_on or last.last_step == last.start.settings.get("train_iters"):
+        return None
+    return RecordEnd(last.last_step, max(part.last_time for part in last.parts))
+
+
+def _judge_steps(
+    run: Run, end: RecordEnd | None, peak_tflops: float | None, *, all_attempts: bool
+) -> ReportResult:
+    diagnosis, places = diagnose(run), slow_places(run)
+    recurring = [place for place in places if len(place.steps) > 1]
+    figures = RunFigures(
+        ranks=run.ranks,
+        steps=run.steps,
+        warm_up_steps=run.warm_up,
+        watched_steps=run.watched,
+        on_device=run.on_device,
+        median_step_ms=run.step_ms,
+        budget=diagnosis.budget,
+        pipeline=diagnosis.pipeline,
+        throughput=throughput(run, peak_tflops),
+        goodput=goodput(run, all_attempts=all_attempts),
+        memory=memory(run),
+        phases=summarize_phases(run),
+        counts_per_step={
+            name: overall_mean(grid) for name, grid in run.counts.items() if run.has_count(name)
+        },
+        outlier_steps=outlier_steps(run),
+        slow_places=places,
+        attempts=_attempts(run),
+        unexplained_end=end,
+        phase_ms_by_step=mean_phase_ms_by_step(run),
+        own_ms=run.own_ms(),
+    )
+    return ReportResult(
+        run.directory,
+        _verdict(diagnosis, recurring, end),
+        [_with_slow_place(finding, recurring) for finding in diagnosis.findings],
+        diagnosis.warnings,
+        figures,
+        recurring_place=recurring[0] if recurring else None,
+    )
+
+
+def _verdict(
+    diagnosis: Diagnosis, recurring: list[SlowPlace], end: RecordEnd | None
+) -> ReportVerdict:
+    if diagnosis.findings:
+        return "findings"
+    if recurring:
+        return "slow_place"
+    if diagnosis.warnings:
+        return "warnings"
+    # Evaluation is work that the user asked for, so it does not count against the run.
+    budget = diagnosis.budget
+    training_ms = budget.mean_step_ms - budget.ms.get("evaluation", 0)
+    if end or budget.ms["ideal"] < _HEALTHY_SHARE * (training_ms or 1):
+        return "inconclusive"
+    return "healthy"
+
+
+def _with_slow_place(finding: Finding, recurring: list[SlowPlace]) -> Finding:
+    """Add to a finding's evidence the line at which the watchdog kept finding its ranks."""
+    if finding.cause in _CAUSES_WITH_A_PLACE:
+        for place in recurring:
+            if not finding.ranks or set(place.ranks) & set(finding.ranks):
+                return replace(finding, evidence=f"{finding.evidence} {place.evidence}")
+    return finding
+
+
+def _attempts(run: Run) -> list[AttemptSummary]:
+    return [
+        AttemptSummary(
+            attempt=each.number,
+            time=each.start.time,
+            ranks=each.start.world_size,
+            stages=each.start.stages,
+            first_step=each.start.first_step,
+            steps=each.steps,
+            shown=each in run.shown,
+        )
+        for each in run.attempts
+    ]

@@ -1,0 +1,98 @@
+"""Prints the state of a job's patches: at start-up, when one stops working, and at exit."""
+
+import atexit
+from collections import Counter
+
+from megatron.hotpath import __version__
+from megatron.hotpath.base import console, cores, settings
+from megatron.hotpath.base.errors import HotpathError
+from megatron.hotpath.engine import current
+from megatron.hotpath.engine.patch import State, Status
+
+_MOST_LINES = 3  # about single patches. The last line takes all that are left
+
+_announced = False
+_printed: set[str] = set()  # the lines about single patches
+_faults: dict[str, list[str]] = {}
+
+
+def announce(loop: str | None) -> None:
+    """Tell the engine which training loop runs, and print the state of the patches."""
+    if current.engine is not None:
+        current.engine.choose(loop)
+        print_changes()
+
+
+def print_changes() -> None:
+    """Print each patch that is newly skipped or only partly applied, and once, the totals."""
+    global _announced
+    statuses = current.statuses()
+    _stop_if_a_wanted_patch_is_skipped(statuses)
+    if not _announced:
+        _announced = True
+        console.say("\n".join(_heading(statuses)))
+        atexit.register(_print_summary)
+    notes = [
+        f"{status.patch.name} {status.state} ({status.detail})"
+        for status in statuses
+        if status.state is State.SKIPPED or (status.state is State.APPLIED and status.detail)
+    ]
+    if new := [note for note in notes if note not in _printed]:
+        _printed.update(new)
+        lines = [*new[: _MOST_LINES - 1], "; ".join(new[_MOST_LINES - 1 :])]
+        console.say("\n".join(f"  {line}" for line in lines if line))
+
+
+def _heading(statuses: list[Status]) -> list[str]:
+    core = cores.imported()
+    counts = Counter(status.state for status in statuses)
+    totals = ", ".join(f"{counts[state]} {state}" for state in State if counts[state])
+    return [
+        f"megatron-hotpath {__version__} on Megatron Core {core.version} from {core.folder}",
+        *(f"warning: {warning}" for warning in cores.warnings_for(core.version)),
+        f"patches: {totals}. `hotpath patches` lists them",
+    ]
+
+
+def announced() -> bool:
+    return _announced
+
+
+def fault(name: str, what: str) -> None:
+    """Warn, once, that an applied patch is not doing its job."""
+    if what not in _faults.setdefault(name, []):
+        _faults[name].append(what)
+        console.say(f"warning: the patch {name} is not working: {what}")
+
+
+def reset() -> None:
+    global _announced
+    atexit.unregister(_print_summary)
+    _announced = False
+    _printed.clear()
+    _faults.clear()
+
+
+def _stop_if_a_wanted_patch_is_skipped(statuses: list[Status]) -> None:
+    chosen = settings.current
+    for status in statuses:
+        patch = status.patch
+        flags = [flag for flag in patch.asked_by if flag in chosen.given]
+        flags += ["--hotpath-enable"] if patch.name in chosen.enable else []
+        if status.state is State.SKIPPED and flags:
+            why = f"{flags[0]} needs the patch {patch.name}, which cannot apply: {status.detail}"
+            console.stop(HotpathError(why))
+
+
+def _print_summary() -> None:
+    if console.stopped:  # the reason for the stop should be the last line
+        return
+    final = [status for status in current.statuses() if status.patch.name not in _faults]
+    for heading, names in {
+        "called": [s.patch.name for s in final if s.called],
+        "applied, never called": [s.patch.name for s in final if s.called is False],
+        "skipped": [f"{s.patch.name} ({s.detail})" for s in final if s.state is State.SKIPPED],
+        "not working": list(_faults),
+    }.items():
+        if names:
+            console.say(f"patches {heading}: {', '.join(names)}")

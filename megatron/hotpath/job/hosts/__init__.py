@@ -1,1 +1,0 @@
-"""Whose training loop it is. Nothing outside this package reads a loop's step or settings."""

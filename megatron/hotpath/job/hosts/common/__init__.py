@@ -1,1 +1,0 @@
-"""The parts of patches that change a training loop, written once for any `Host`."""

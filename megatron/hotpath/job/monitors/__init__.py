@@ -1,0 +1,1 @@
+"""Features that only watch. None may end, crash or slow a job that stock would finish."""

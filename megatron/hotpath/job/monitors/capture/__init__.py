@@ -1,0 +1,1 @@
+"""Answers `hotpath capture` from inside a running job."""

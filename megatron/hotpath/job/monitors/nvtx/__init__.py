@@ -1,0 +1,1 @@
+"""NVTX ranges on the step and its phases, which stay balanced and call no `stat`."""

@@ -1,0 +1,1 @@
+"""Runs torch's profiler or Nsight Systems in exactly the steps that `--profile` names."""

@@ -1,0 +1,78 @@
+"""Turns what the training thread noted of a step into the step's line in the record."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+
+from megatron.hotpath.formats.record import Counts, Passes, Start, Step
+from megatron.hotpath.formats.schedule import Schedule
+from megatron.hotpath.job.monitors.record import slots
+
+
+@dataclass(slots=True)
+class Times:
+    """A step's times by one clock: the host's or the GPU's."""
+
+    seconds: list[float]  # by slot
+    passes: list[slots.PassEnd]
+
+
+@dataclass(slots=True)
+class FinishedStep:
+    number: int
+    time: float
+    host: Times
+    counts: dict[str, int]
+    watched: str
+    awaits_device: bool = False  # the training thread clears it, after setting `device`
+    device: Times | None = None
+    starved_seconds: float = 0.0
+    # The counts that the writer's thread adds.
+    counted: dict[str, int] = field(default_factory=dict)
+
+
+class _BothDirections(NamedTuple):
+    forward: Passes | None
+    backward: Passes | None
+
+
+def line(step: FinishedStep, start: Start) -> bytes:
+    times = step.device or step.host
+    counts = Counts(
+        **step.counts,
+        **step.counted,
+        starved_us=round(1e6 * step.starved_seconds),
+        sampled_wait_us=round(1e6 * sum(times.seconds[slots.SAMPLED : slots.IDLE])),
+    )
+    entry = Step(step.number, round(step.time, 3), *slots.fold(step.host.seconds), counts)
+    entry.watched, entry.mark = step.watched, start.mark
+    if step.device:
+        entry.device_us, entry.device_wait_us = slots.fold(step.device.seconds)
+    schedule = Schedule(start.stages, counts.microbatches, start.chunks, start.chunk_group)
+    # The passes do not match the schedule in a replayed graph, in a step that is run again, or
+    # where forward and backward overlap. Such a step has no times by pass.
+    if 0 < len(times.passes) == 2 * schedule.passes:
+        entry.forward, entry.backward = _passes(times.passes, schedule)
+    return msgspec.json.encode(entry) + b"\n"
+
+
+def _passes(ends: list[slots.PassEnd], schedule: Schedule) -> _BothDirections:
+    """Return each pass's own times, from the running totals that were noted as each pass ended."""
+    rows: dict[int, list[tuple[int, ...]]] = {slot: [] for slot in slots.COMPUTE}
+    last, last_between = dict.fromkeys(slots.COMPUTE, (0.0, 0.0)), 0.0
+    for slot, work, wait, between in ends:
+        waited = wait - last[slot][1]
+        seconds = work - last[slot][0] + waited, waited, between - last_between
+        rows[slot].append(tuple([round(1e6 * s) if s > 0 else 0 for s in seconds]))
+        last[slot], last_between = (work, wait), between
+    if len(rows[slots.FORWARD]) != schedule.passes:
+        return _BothDirections(None, None)
+
+    def by_chunk(slot: int) -> Passes:
+        places = schedule.places(backward=slot == slots.BACKWARD)
+        ordered = (row for _, row in sorted(zip(places, rows[slot], strict=True)))
+        us, wait_us, before_us = zip(*ordered, strict=True)
+        return Passes(us, wait_us if any(wait_us) else (), before_us if any(before_us) else ())
+
+    return _BothDirections(by_chunk(slots.FORWARD), by_chunk(slots.BACKWARD))

@@ -1,0 +1,159 @@
+"""The `step-record` patch: records each step's phases, and the waits for other ranks in them.
+
+Upstream's timers stall the GPU, and cannot tell a slow rank from the ranks that wait for it. The
+recorder listens to the phases, and waits.py times the collectives. Neither adds a collective.
+"""
+
+import contextlib
+import functools
+import shlex
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from megatron.hotpath.base import console, settings
+from megatron.hotpath.engine import Call, Patch, Swap
+from megatron.hotpath.formats.phases import Phase
+from megatron.hotpath.job.loops import Loop, for_each_loop
+from megatron.hotpath.job.monitors.record import waits
+from megatron.hotpath.job.step import clock, phases
+
+if TYPE_CHECKING:
+    from megatron.hotpath.formats.pulse import GpuPosition
+    from megatron.hotpath.job.monitors.record.recorder import Recorder
+
+_OPERATIONS = "num_floating_point_operations_so_far"
+_CALCULATOR = "megatron.core.num_microbatches_calculator"
+_PEAKS = ("allocated_bytes", "reserved_bytes")
+
+
+class _LoopCounts:
+    """Adds to each step the counts that only the loop knows: tokens, operations and the like."""
+
+    def __init__(self, loop: Loop, recorder: "Recorder") -> None:
+        self._recorder = recorder
+        # From Core 0.21, the model's `seq_length` is that of its position embeddings.
+        self._length = loop.setting("dataset", "seq_length", loop.setting("model", "seq_length", 0))
+        self._operations: float | None = None  # the total after the last step
+        self._other_bytes = 0
+
+    def add(self, operations: object) -> None:
+        calculator, counts = sys.modules[_CALCULATOR], self._recorder.counts
+        counts["microbatches"] = calculator.get_num_microbatches()
+        counts["tokens"] = calculator.get_current_running_global_batch_size() * self._length
+        if isinstance(operations, int | float):  # reading a tensor would be a wait
+            if self._operations is not None:
+                counts["mega_operations"] = round(max(0, operations - self._operations) / 1e6)
+            self._operations = operations
+        # Ask only once, after NCCL has made its buffers: the call takes a lock in the driver.
+        if self._recorder.steps == 1 and torch.cuda.is_initialized():
+            free, total = torch.cuda.mem_get_info()
+            self._other_bytes = max(0, total - free - torch.cuda.memory_reserved())
+        counts["other_gpu_bytes"] = self._other_bytes
+
+
+_counts: _LoopCounts | None = None
+
+
+def _allocator_counts(device: int) -> dict[str, int]:
+    # We never reset the peaks, since Megatron logs them.
+    try:
+        stats = torch.cuda.memory_stats_as_nested_dict(device)
+        peaks = {name: stats[name]["all"]["peak"] for name in _PEAKS}
+        return {"allocator_retries": stats["num_alloc_retries"], **peaks}
+    except (RuntimeError, KeyError):  # the job does not use torch's caching allocator
+        return {}
+
+
+def _make_recorder(loop: Loop, directory: Path) -> "Recorder":
+    # These need msgspec, and a job that keeps no record can train without it.
+    from megatron.hotpath.job.monitors.record import attempt
+    from megatron.hotpath.job.monitors.record.recorder import Recorder
+
+    start, shares_a_pass = attempt.describe(loop)
+    gpu_clock = clock.device_clock()
+    allocator = None
+    if gpu_clock:
+        allocator = functools.partial(_allocator_counts, torch.cuda.current_device())
+    sees_updates = bool(loop.functions.train_step)
+    return Recorder(directory.absolute(), start, gpu_clock, allocator, shares_a_pass, sees_updates)
+
+
+@contextlib.contextmanager
+def _recording(loop: Loop) -> Iterator[None]:
+    global _counts
+    directory = settings.current.record_dir(loop.setting("logger", "tensorboard_dir"))
+    if directory is None:
+        console.say("no record is kept: add --hotpath-dir DIR for `hotpath report` and `status`")
+        yield
+        return
+    shown = shlex.quote(str(directory))
+    console.say(f"the record goes to {shown}")
+    waits.recorder = recorder = _make_recorder(loop, directory)
+    _counts = _LoopCounts(loop, recorder)
+    try:
+        with phases.listening(recorder):
+            yield
+    finally:
+        waits.recorder = _counts = None
+        recorder.close()
+        if recorder.steps:
+            console.say(f"To see where the time went: hotpath report {shown}")
+
+
+def gpu_position() -> "GpuPosition | None":
+    """Return how far the GPU has got in this step, for the watchdog."""
+    return recorder.gpu_position() if (recorder := waits.recorder) else None
+
+
+def _add_counts(loop: Loop, call: Call) -> None:
+    if _counts:
+        _counts.add(call.arguments.get(_OPERATIONS))
+
+
+@contextlib.contextmanager
+def _finishing_a_save(loop: Loop, call: Call) -> Iterator[None]:
+    """Record the stall that ends an asynchronous save as checkpoint time.
+
+    This runs in every step, so only the recorder is told. It opens no phase and no NVTX range.
+    """
+    recorder = waits.recorder
+    if not (recorder and loop.running and loop.setting("checkpoint", "async_save")):
+        yield
+        return
+    recorder.enter(Phase.CHECKPOINT)
+    try:
+        yield
+    finally:
+        recorder.exit(Phase.CHECKPOINT)
+
+
+def _loop_swaps(loop: Loop) -> tuple[Swap, ...]:
+    return (
+        loop.hook(
+            "finish_async_save",
+            _finishing_a_save,
+            innermost=True,  # in Megatron-LM the same call begins the step
+            provides="the stalls of asynchronous saves",
+        ),
+        loop.hook(
+            "decide_exit",
+            _add_counts,
+            parameters=(_OPERATIONS,),
+            provides="tokens and operations in the record",
+        ),
+        loop.while_training(_recording),
+    )
+
+
+PATCH = Patch(
+    name="step-record",
+    reason="Records each rank's phases and waits in every step, for `hotpath report`.",
+    swaps=(*waits.SWAPS, *for_each_loop(_loop_swaps)),
+    requires=("phases",),
+    asked_by=("--hotpath-dir",),
+    needs_loop=True,
+)

@@ -1,0 +1,157 @@
+"""The thread that makes all of the step record's file calls.
+
+This thread needs the GIL, and between two steps the GPU would sit idle while the training thread
+waits to get the GIL back. So between steps it only reads the kernel's counters. It leaves the rest
+until the training thread waits at the gate: the all-reduce before the optimizer.
+"""
+
+import os
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from megatron.hotpath.base import console
+from megatron.hotpath.formats.record import COUNTS, Start, file_name
+from megatron.hotpath.job.monitors.record.counters import ThreadCounters
+from megatron.hotpath.job.monitors.record.lines import FinishedStep, line
+from megatron.hotpath.job.step import threads
+
+MAX_QUEUED_STEPS = 1024  # a hung file system costs steps of the record, not memory
+_CLOSE_SECONDS = 10.0
+_AT_THE_GATE, _CLOSING = "at the gate", "closing"
+
+# Returns the allocator's counts so far, by the record's names.
+type Allocator = Callable[[], dict[str, int]]
+
+
+class Writer:
+    def __init__(self, directory: Path, start: Start, allocator: Allocator | None) -> None:
+        self._start = start = msgspec.structs.replace(start, counts=COUNTS)
+        self._file = _RecordFile(directory / file_name(start.rank), start)
+        self._allocator = allocator or dict
+        self._queue: queue.SimpleQueue[FinishedStep | str] = queue.SimpleQueue()
+        self._thread = threads.start("record", self._run, threading.get_native_id())
+
+    def put(self, step: FinishedStep) -> None:
+        if self._queue.qsize() < MAX_QUEUED_STEPS:
+            self._queue.put(step)
+        else:
+            self._file.warn("the file system is not keeping up")
+
+    def wake_at_the_gate(self) -> None:
+        """Let the thread work now, while the training thread waits for the GPU."""
+        if self._queue.empty():
+            self._queue.put(_AT_THE_GATE)
+
+    def close(self) -> None:
+        self._queue.put(_CLOSING)
+        self._thread.join(_CLOSE_SECONDS)
+        if self._thread.is_alive():
+            self._file.warn("the file system does not answer")
+
+    def _run(self, training_thread: int) -> None:
+        counters = ThreadCounters(training_thread)
+        try:
+            self._write_steps(counters)
+        except Exception as error:  # whatever the error, training goes on
+            self._file.warn(repr(error))
+        finally:
+            counters.close()
+            self._file.close()
+
+    def _write_steps(self, counters: ThreadCounters) -> None:
+        self._file.append(b"")
+        memory = self._allocator()
+        counted_retries = memory.get("allocator_retries", 0)
+        unwritten: deque[FinishedStep] = deque()
+        closing, first, read_at_the_gate = False, True, False
+        while not closing:
+            batch = [self._queue.get()]
+            while not self._queue.empty():
+                batch.append(self._queue.get())
+            steps = [step for step in batch if isinstance(step, FinishedStep)]
+            closing = _CLOSING in batch
+
+            if _AT_THE_GATE in batch or not read_at_the_gate:
+                memory = self._allocator()
+            read_at_the_gate = batch[-1] is _AT_THE_GATE
+            if steps:
+                grown = counters.since_last_call()
+                retries = memory.get("allocator_retries", 0)
+                grown["allocator_retries"] = max(0, retries - counted_retries)
+                counted_retries = retries
+                # If steps have queued up, share the counts evenly among them.
+                for i, step in enumerate(steps):
+                    share = {name: (n + i) // len(steps) for name, n in grown.items()}
+                    step.counted = memory | share
+                if first:
+                    counters.follow_autograd()
+                    first = False
+
+            unwritten += steps
+            lines = []
+            while unwritten and (closing or not unwritten[0].awaits_device):
+                lines.append(line(unwritten.popleft(), self._start))
+            self._file.append(b"".join(lines))
+
+
+class _RecordFile:
+    """Appends without a buffer, so that a killed job loses nothing.
+
+    A write that fails loses only its own lines.
+    """
+
+    def __init__(self, path: Path, start: Start) -> None:
+        self._path = path
+        self._start_line = msgspec.json.encode(start) + b"\n"
+        self._fd: int | None = None
+        self._warned = False
+
+    def append(self, lines: bytes) -> None:
+        try:
+            if self._fd is None:
+                self._fd = self._open()
+            if self._start_line:
+                _write_all(self._fd, self._start_line)
+                self._start_line = b""
+            _write_all(self._fd, lines)
+        except OSError as error:
+            self.warn(error.strerror or repr(error))
+            self.close()  # the next step tries again, since space may come free
+
+    def warn(self, reason: str) -> None:
+        if not self._warned:
+            self._warned = True
+            with suppress(OSError, ValueError):  # the log may be on the same full disk
+                console.warn(
+                    f"cannot write the step record {str(self._path)!r}: "
+                    f"{reason}. Training goes on, and the record will lack steps."
+                )
+
+    def close(self) -> None:
+        fd, self._fd = self._fd, None
+        if fd is not None:
+            with suppress(OSError):
+                os.close(fd)
+
+    def _open(self) -> int:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        fd = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
+        try:
+            size = os.fstat(fd).st_size
+            if size and os.pread(fd, 1, size - 1) != b"\n":
+                os.write(fd, b"\n")  # end the line that a kill or a full disk cut short
+        except OSError:
+            os.close(fd)
+            raise
+        return fd
+
+
+def _write_all(fd: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(fd, data) :]

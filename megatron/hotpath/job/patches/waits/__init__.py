@@ -1,0 +1,1 @@
+"""Removes the waits for the GPU that are left after the checks."""

@@ -1,1 +1,0 @@
-"""Inside the job: timers, the step record and the audit."""

@@ -1,1 +1,0 @@
-"""Timers that do not stall the device, and what prints them."""

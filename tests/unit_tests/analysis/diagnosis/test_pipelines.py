@@ -1,0 +1,101 @@
+"""Simulated traces of pipelines, with more or less to tell their stages and passes by."""
+
+import pytest
+
+from megatron.hotpath.formats.phases import Phase
+from megatron.hotpath.formats.schedule import Schedule
+from tests.traces import (
+    ALL_REDUCE,
+    AUTOGRAD_TID,
+    NODE,
+    TraceBuilder,
+    blamed,
+    run_json,
+)
+
+LANES, FORWARD_US, HOP_US = 2, 10_000, 100
+SIGNS = ["kernels", "calls", "operators", "labels"]  # each has those before it too
+
+
+def passes_of(schedule, factor):
+    """By stage: when each pass begins and ends, its direction, and how deep in the model it is."""
+    stages, ends = schedule.stages, {}
+    left, done = [schedule.order(s) for s in range(stages)], [[] for _ in range(stages)]
+    deepest = stages * schedule.chunks - 1
+    while any(left):
+        for stage in (stage for stage in range(stages) if left[stage]):
+            back, place = left[stage][0]
+            chunk, microbatch = divmod(place, schedule.microbatches)
+            depth = chunk * stages + stage
+            first = depth == (deepest if back else 0)
+            needs = (back, microbatch, depth + (1 if back else -1))
+            if first or needs in ends:
+                free = done[stage][-1][1] + 2 * HOP_US if done[stage] else 1_000
+                begin = free if first else max(free, ends[needs] + HOP_US)
+                end = begin + FORWARD_US * (1 + back) * factor(stage)
+                ends[back, microbatch, depth] = end
+                done[stage].append((begin, end, back, not first, depth != (0 if back else deepest)))
+                left[stage].pop(0)
+    return done
+
+
+def write_pipeline(folder, schedule, sign, slow=()):
+    has, stages = SIGNS[: SIGNS.index(sign) + 1], schedule.stages
+    lanes = [
+        passes_of(schedule, lambda stage, lane=lane: 1 + (stage * LANES + lane in slow))
+        for lane in range(LANES)
+    ]
+    synced = max(passes[0][-1][1] for passes in lanes) + 2_000
+    for rank in range(stages * LANES):
+        trace = TraceBuilder(rank, stages * LANES, clock=1.7e15 + 3e6 * rank)
+
+        def transfer(call, begin, end, trace=trace):
+            if "calls" in has:
+                trace.add("cpu_op", call, begin, 6)
+            trace.kernel(begin + 7, end - begin - 7, "ncclDevKernel_SendRecv", launch=begin + 1)
+
+        for step in range(4):
+            t = now = step * (synced + 100)
+            for begin, end, back, receives, sends in lanes[rank % LANES][rank // LANES]:
+                if receives:
+                    transfer("c10d::recv_", now + 1, t + begin)
+                trace.kernel(t + begin + 9, end - begin - 9, launch=t + begin + 3)
+                if "operators" in has:
+                    trace.add("cpu_op", "aten::mm", t + begin + 2, 9)
+                    if back:
+                        trace.add("cpu_op", NODE, t + begin + 1, end - begin - 2, AUTOGRAD_TID)
+                if "labels" in has:
+                    phase = Phase.BACKWARD if back else Phase.FORWARD
+                    trace.label(phase.value, t + begin, end - begin)
+                now = t + end + HOP_US
+                if sends:
+                    transfer("c10d::send", t + end + 1, now)
+            trace.kernel(now + 9, t + synced - now - 9, ALL_REDUCE, launch=now + 1)
+            trace.step(step, t, synced + 90)
+        trace.write(folder)
+    return folder
+
+
+@pytest.mark.parametrize("sign", SIGNS)
+@pytest.mark.parametrize("schedule", [Schedule(4, 4), Schedule(2, 3), Schedule(4, 8)], ids=str)
+def test_even_stages_have_a_bubble_and_no_exposed_communication(tmp_path, capsys, schedule, sign):
+    result = run_json(capsys, write_pipeline(tmp_path, schedule, sign))
+    assert blamed(result) == [("pipeline_bubble", [])]
+    assert result["findings"][0]["ms_per_step"] == pytest.approx(30 * (schedule.stages - 1), 0.1)
+
+
+@pytest.mark.parametrize("sign", SIGNS[2:])
+def test_virtual_stages_are_told_from_the_order_of_the_passes(tmp_path, capsys, sign):
+    (found,) = run_json(capsys, write_pipeline(tmp_path, Schedule(4, 4, 2), sign))["findings"]
+    assert "4 stages and 4 microbatches" in found["evidence"]
+    assert found["ms_per_step"] == pytest.approx(90, rel=0.1)
+
+
+@pytest.mark.parametrize("sign", SIGNS)
+@pytest.mark.parametrize(
+    ("slow", "cause"),
+    [([0], "straggler"), ([3], "straggler"), ([6], "straggler"), ([6, 7], "stage_imbalance")],
+)
+def test_a_rank_is_compared_with_its_stage(tmp_path, capsys, slow, cause, sign):
+    found = blamed(run_json(capsys, write_pipeline(tmp_path, Schedule(4, 8), sign, slow)))
+    assert found[0] == (cause, slow) and found[1:] in ([], [("pipeline_bubble", [])])
