@@ -26,6 +26,7 @@ def shadowed(instance: Any, name: str, method: Function) -> Iterator[None]:
         yield
     finally:
         if vars(instance).get(name) is method:  # unless a script has since assigned its own
-            delattr(instance, name)
-            if own is not None:
+            if own is None:
+                delattr(instance, name)
+            else:
                 setattr(instance, name, own)

@@ -28,8 +28,10 @@ from megatron.hotpath.job.patches.startup import dataset_helpers, local_layers, 
 from megatron.hotpath.job.patches.startup import patch as startup
 from megatron.hotpath.job.patches.waits import (
     ddp_stream,
+    exit_signal,
     grad_norm,
     late_logging,
+    logged_norms,
     pipeline_waits,
     step_tail,
     time_limit,
@@ -47,6 +49,7 @@ PATCHES = (
     step_tail.PATCH,
     late_logging.PATCH,
     time_limit.PATCH,
+    exit_signal.PATCH,
     pipeline_waits.PATCH,
     causal_mask.PATCH,
     one_broadcast.PATCH,
@@ -61,6 +64,7 @@ PATCHES = (
     # These build on the phases.
     rope_tables.PATCH,
     grad_norm.PATCH,
+    logged_norms.PATCH,
     config_cache.PATCH,
     nvtx_ranges.PATCH,
     record.PATCH,

@@ -60,7 +60,7 @@ class Bridge(Loop):
     def other_logger(self) -> str:
         if self._state().mlflow_logger:
             return "MLflow"
-        return "Comet" if self._state().comet_logger else super().other_logger()
+        return "Comet" if self._state().comet_logger else ""
 
 
 BRIDGE = Bridge(
@@ -74,6 +74,7 @@ BRIDGE = Bridge(
         skipped_step=f"{_LOOP}:_dummy_train_step",
         agree_on_update=f"{_UTILS}:logical_and_across_model_parallel_group",
         reduce_for_log=f"{_UTILS}:reduce_max_stat_across_model_parallel_group",
+        params_norm=f"{_UTILS}:calc_params_l2_norm",
         log=f"{_UTILS}:training_log",
         evaluate=f"{_TRAINING}.eval:evaluate",
         save_and_time=f"{_LOOP}:save_checkpoint_and_time",

@@ -18,7 +18,7 @@ from typing import Any
 from megatron.hotpath.engine import Call, Swap
 from megatron.hotpath.formats.phases import Phase
 from megatron.hotpath.job.loops import profile
-from megatron.hotpath.job.step import frames, phases
+from megatron.hotpath.job.step import frames, phases, updates
 
 type LoopHook = Callable[[Loop, Call], AbstractContextManager[Any] | None]
 type LoopContext = Callable[[Loop], AbstractContextManager[Any]]
@@ -36,6 +36,7 @@ class Functions:
     skipped_step: str = ""  # runs in place of `train_step`, for `iterations_to_skip`
     agree_on_update: str = ""  # tells the model-parallel group whether the update was made
     reduce_for_log: str = ""  # reduces a logged number over the model-parallel group
+    params_norm: str = ""  # computes the norm of the parameters, for the log
     log: str = ""
     evaluate: str = ""
     save_and_time: str = ""  # the loop's wrapper around `save`
@@ -56,6 +57,7 @@ class Loop:
         self.name, self.functions = name, functions
         self.module = (functions.train or functions.step_begins).partition(":")[0]
         self.running = False
+        self.holds_wandb = False  # a patch hands W&B real numbers in place of lazy ones
         self.optimizer: Callable[[], Any] = type(None)  # a weak reference, while it is running
         self._chunks: Sequence[weakref.ref[Any]] = ()
         self._callbacks: Any = None  # Megatron-LM has them from Core 0.20
@@ -173,8 +175,8 @@ class Loop:
         return None
 
     def other_logger(self) -> str:
-        """Return the name of a logger other than TensorBoard, or "" if the job has none."""
-        return "W&B" if self.wandb() else ""
+        """Return the name of a logger other than TensorBoard and W&B, or "" if there is none."""
+        return ""
 
     def has_callbacks(self) -> bool:
         """Return whether a user's callback is shown the gradient norm."""
@@ -213,9 +215,26 @@ class Loop:
         optimizer = sys.modules.get("megatron.core.optimizer.optimizer")
         return (
             self.other_logger()
+            or self.user_code_in_wandb()
             or self.user_code_in(self.functions.log, self.functions.reduce_for_log)
             or frames.user_wrapper_of(getattr(optimizer, "clip_grad_by_total_norm_fp32", None))
             or frames.user_wrapper_of(getattr(self.tensorboard(), "add_scalar", None))
+        )
+
+    def user_code_in_wandb(self) -> str:
+        """Return who needs real numbers in `wandb.log`, or "" if nobody does."""
+        if not (wandb := self.wandb()):
+            return ""
+        return frames.user_wrapper_of(wandb.log, library="wandb") if self.holds_wandb else "W&B"
+
+    def runs_user_code_after_gate(self) -> bool:
+        """Return whether user code runs between the gate and the step's end. Call it in the gate."""
+        named = self.functions
+        return bool(
+            frames.in_user_code()
+            or self.has_callbacks()
+            or self.user_code_in(named.log, *named.after_step, named.decide_exit)
+            or updates.runs_user_code(self.optimizer())
         )
 
     def user_code_in(self, *functions: str) -> str:

@@ -115,6 +115,7 @@ MEGATRON_LM = MegatronLM(
         skipped_step=f"{_LOOP}:dummy_train_step",
         agree_on_update=f"{_LOOP}:logical_and_across_model_parallel_group",
         reduce_for_log=f"{_LOOP}:reduce_max_stat_across_model_parallel_group",
+        params_norm=f"{_LOOP}:calc_params_l2_norm",
         log=f"{_LOOP}:training_log",
         evaluate=f"{_LOOP}:evaluate",
         save_and_time=f"{_LOOP}:save_checkpoint_and_time",

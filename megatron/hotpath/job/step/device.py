@@ -11,6 +11,11 @@ def training_device() -> str:
     return "cuda" if torch.cuda.is_available() else CPU_AS_DEVICE
 
 
+def is_capturing() -> bool:
+    """Return whether a CUDA graph is being captured, in which nothing may be read."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def device_scalar(value: float, dtype: torch.dtype) -> torch.Tensor:
     """Return a tensor of one element. It is a fill, since `torch.tensor([value])` would wait."""
     return torch.full((1,), value, dtype=dtype, device=training_device())

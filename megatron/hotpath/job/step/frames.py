@@ -67,12 +67,15 @@ def nearest_caller(outside: str = "") -> Caller:
     return Caller("", False)
 
 
-def user_wrapper_of(function: Any) -> str:
-    """Return the name of `function`, or of a wrapper on it, if that is user code. Else ""."""
+def user_wrapper_of(function: Any, library: str = "") -> str:
+    """Return the name of `function`, or of a wrapper on it, if that is user code. Else "".
+
+    The functions of the package `library` do not count as user code.
+    """
     while function is not None:
         if not (home := fingerprints.home(function)):
             return f"a {type(function).__name__} object"
-        if not _is_known(home, function.__code__):
+        if home.partition(".")[0] != library and not _is_known(home, function.__code__):
             return f"{home}:{function.__code__.co_name}"
         function = getattr(function, "__wrapped__", None)
     return ""
@@ -149,11 +152,13 @@ def explaining_waits(reason: str) -> Iterator[None]:
         wait_reason = before
 
 
-def lazy_or_float(tensor: torch.Tensor) -> lazy.LazyScalar | float:
+def lazy_or_float(
+    tensor: torch.Tensor, kind: Callable[[torch.Tensor], lazy.LazyScalar] = lazy.LazyScalar
+) -> lazy.LazyScalar | float:
     """Return a tensor's value: lazily if only Megatron's loop will see it, and else as a float."""
-    value = lazy.LazyScalar(tensor)
+    value = kind(tensor)
     if not (who := user_code_that_sees_result()):
         return value
     reason = f"This number is read at once, because {who} can see it and needs a real float."
     with explaining_waits(reason):
-        return float(value)
+        return value.get()

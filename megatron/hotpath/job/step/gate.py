@@ -3,8 +3,9 @@
 The gate is the point between backward and the optimizer where Megatron's rerun state machine asks
 all ranks whether a check failed. It is the one place in a step where the host must read the GPU.
 
-After the update, stock Megatron also asks all ranks whether one skipped it, and whether the time
-limit has passed. If every rank can rule those out at the gate, nobody has to wait for the answers.
+After the update, stock Megatron also asks all ranks whether one skipped it, whether the time limit
+has passed, and whether one has had a signal to exit. If every rank can rule those out at the gate,
+nobody has to wait for the answers.
 """
 
 import contextlib
@@ -17,6 +18,7 @@ class Risk(enum.IntEnum):
 
     SKIPPED_UPDATE = 1  # index 0 counts the failed checks
     TIME_LIMIT = 2
+    EXIT_SIGNAL = 3
 
 
 ruled_out: set[Risk] = set()  # by all ranks, at this step's gate

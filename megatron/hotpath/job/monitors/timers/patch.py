@@ -66,11 +66,15 @@ def _with_agreed_names(original: Function) -> Function:
     return across_ranks
 
 
+def _to_print(timers: Any) -> list[timer.Timer]:
+    return list(registry.to_print(timers, settings.current.timers_interval is not None))
+
+
 def _print(loop: Loop, rows: table.TimerTable, step: int) -> None:
     timers, world_size = loop.timers(), torch.distributed.get_world_size()
     last_rank = torch.distributed.get_rank() == world_size - 1  # it has the log and the writers
     first = step - rows.steps + 1
-    chosen = list(registry.to_print(timers, settings.current.timers_interval is not None))
+    chosen = _to_print(timers)
     with frames.explaining_waits(timer.WHY_IT_WAITS):
         if not (found := rows.collect(chosen, wanted=last_rank)):
             return
@@ -88,14 +92,23 @@ def _print(loop: Loop, rows: table.TimerTable, step: int) -> None:
 
 @contextlib.contextmanager
 def _printing_after_the_log(loop: Loop, call: Call) -> Iterator[None]:
+    if not loop.is_set_up:
+        with timer.reading_as(training_log=True):
+            yield
+        return
+    timers, step = loop.timers(), loop.logged_step(call)
+    rows = _tables.get(timers) or _tables.setdefault(timers, table.TimerTable())
+    rows.steps += 1
+    due = step % (settings.current.timers_interval or loop.setting("logger", "log_interval")) == 0
+    has_news = due and rows.has_news_on_any_rank(_to_print(timers))  # the log's read answers this
     with timer.reading_as(training_log=True):
         yield
-    if loop.is_set_up:
-        timers, step = loop.timers(), loop.logged_step(call)
-        rows = _tables.get(timers) or _tables.setdefault(timers, table.TimerTable())
-        rows.steps += 1
-        if step % (settings.current.timers_interval or loop.setting("logger", "log_interval")) == 0:
-            _print(loop, rows, step)
+    with frames.explaining_waits(timer.WHY_IT_WAITS):
+        has_news = bool(has_news)
+    if has_news:
+        _print(loop, rows, step)
+    elif due:
+        rows.steps = 0
 
 
 def _loop_swaps(loop: Loop) -> tuple[Swap, ...]:

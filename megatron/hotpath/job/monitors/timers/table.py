@@ -14,7 +14,8 @@ import torch.distributed as dist
 
 from megatron.hotpath.base.text import one_line
 from megatron.hotpath.job.monitors.timers.timer import Timer, Totals
-from megatron.hotpath.job.step.device import training_device
+from megatron.hotpath.job.step import lazy
+from megatron.hotpath.job.step.device import device_scalar, training_device
 
 _NONE = Totals()
 
@@ -43,6 +44,18 @@ class TimerTable:
         self.steps = 0  # since the last `collect`
         self._printed: dict[Timer, Totals] = {}
         self._names: list[str] = []  # equal on all ranks, so names travel only when one is new
+
+    def has_news_on_any_rank(self, timers: Iterable[Timer]) -> bool | lazy.LazyScalar:
+        """Return whether `collect` would find anything. Every rank must call this.
+
+        The answer is lazy, so that a job with no timer to print pays no wait for asking.
+        """
+        here = any(timer.calls > self._printed.get(timer, _NONE).calls for timer in timers)
+        if _is_alone():
+            return here
+        votes = device_scalar(here, torch.float64)
+        dist.all_reduce(votes)
+        return lazy.LazyScalar(votes, copy=False)
 
     def collect(self, timers: Iterable[Timer], wanted: bool) -> list[Row]:
         """Gather the figures since the previous call. Every rank must call this.

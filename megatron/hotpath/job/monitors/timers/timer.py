@@ -21,12 +21,13 @@ from torch import distributed
 from torch.cuda import is_initialized as on_gpu
 
 from megatron.hotpath.base import console
-from megatron.hotpath.job.step import frames
+from megatron.hotpath.job.step import frames, lazy
 from megatron.hotpath.job.step.clock import DeviceClock, Event
 
 _MOST_UNREAD = 32  # spans, so that a timer that nobody reads does not pile up events
 
 WHY_IT_WAITS = "Timers are read, and compared across ranks, in the steps that print them."
+_WHY_THE_LOG_WAITS = "A step that prints reads all its numbers in this one transfer."
 
 _clocks: dict[int, DeviceClock] = {}  # an event belongs to the GPU it was first recorded on
 os.register_at_fork(after_in_child=_clocks.clear)
@@ -164,6 +165,10 @@ class Timer:
         if running:
             self.stop(barrier)
             self.calls -= 1  # the span goes on
+        if reader.training_log:
+            # The log needs its numbers next. That one read also brings the GPU past our events.
+            with frames.explaining_waits(_WHY_THE_LOG_WAITS):
+                lazy.read()
         total = self.totals().time
         if reset:
             since = self._total_at_reset.pop(reader, self._origin)

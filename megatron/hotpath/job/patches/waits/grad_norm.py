@@ -13,18 +13,19 @@ Only Megatron's own loop gets a lazy norm. Where user code can see the norm, we 
 import functools
 import inspect
 import math
+import sys
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 import torch
 
 from megatron.hotpath.base.wrapping import Function
-from megatron.hotpath.engine import ITSELF, NotNeeded, Patch, Swap
+from megatron.hotpath.engine import ITSELF, Patch, Swap
 from megatron.hotpath.formats.phases import Phase
 from megatron.hotpath.job.loops import LOOPS
 from megatron.hotpath.job.patches.waits import host_order
 from megatron.hotpath.job.step import frames, lazy, phases
-from megatron.hotpath.job.step.device import device_scalar
+from megatron.hotpath.job.step.device import device_scalar, is_capturing
 
 _CLIP_GRADS = "megatron.core.optimizer.clip_grads"
 _OPTIMIZER = "megatron.core.optimizer.optimizer"
@@ -39,13 +40,12 @@ _ON_EITHER_PATH = ("to_local_if_dtensor", "local_multi_tensor_applier")
 _EPSILON = 1e-6  # what upstream adds to the norm before dividing
 
 
+class _LazyTensor(lazy.LazyScalar):
+    """A norm that upstream holds as a tensor, and so clips with in float32."""
+
+
 def _keeps_it_on_device(module: ModuleType) -> bool:
     return getattr(module, "multi_tensor_scale_tensor_impl", None) is not None
-
-
-def _all_plain_float32(tensors: list[torch.Tensor]) -> bool:
-    """Return whether all are plain float32 tensors. FSDP's DTensors need upstream's reductions."""
-    return all(type(t) is torch.Tensor and t.dtype is torch.float32 for t in tensors)
 
 
 def _scales_as_we_do(module: ModuleType) -> bool:
@@ -65,7 +65,7 @@ def _local_norm(module: ModuleType, grads: list[torch.Tensor]) -> torch.Tensor:
     if module.l2_norm_impl is not local or not _applies_locally(module):  # Apex, or a fork's
         overflow = device_scalar(0, torch.int32)
         return module.multi_tensor_applier(module.l2_norm_impl, overflow, [grads], False)[0]
-    return host_order.combined(torch.stack([torch.linalg.vector_norm(grad) for grad in grads]))
+    return host_order.norm_of(grads)
 
 
 def _get_norm(original: Function, module: ModuleType) -> Function:
@@ -76,7 +76,7 @@ def _get_norm(original: Function, module: ModuleType) -> Function:
             or args
             or kwargs.keys() != {"grad_stats_parallel_group"}  # how Megatron asks for the 2-norm
             or not isinstance(grads_for_norm, list)
-            or not _all_plain_float32(grads_for_norm)
+            or not host_order.can_combine(grads_for_norm)
         ):
             return original(grads_for_norm, *args, **kwargs)
         squares = _local_norm(module, grads_for_norm) ** 2.0
@@ -94,10 +94,10 @@ def _clip(original: Function, module: ModuleType) -> Function:
         norm = given["total_norm"]
         if not isinstance(norm, lazy.LazyScalar):
             return original(*args, **kwargs)
-        if _keeps_it_on_device(module):
+        if isinstance(norm, _LazyTensor):
             return original(**given | {"total_norm": norm.tensor.float()})
         grads = [grad for p in given["parameters"] if (grad := p.grad) is not None]
-        usual = grads and _all_plain_float32(grads) and _scales_as_we_do(module)
+        usual = grads and host_order.can_combine(grads) and _scales_as_we_do(module)
         if given.get("use_decoupled_grad") or not usual:
             return original(**given | {"total_norm": float(norm)})
         # `number / tensor` would multiply by a reciprocal, which rounds twice.
@@ -122,19 +122,43 @@ def _in_a_graph() -> type:
     return InAGraph
 
 
+def _combined(optimizers: list[Any]) -> Any:
+    """Return the norm over optimizers that each sum theirs over another group of ranks."""
+    norms = (optimizer.get_grad_norm() for optimizer in optimizers)
+    terms = [n.tensor if isinstance(n, lazy.LazyScalar) else n for n in norms if n is not None]
+    squares = sum(term**2 for term in terms)
+    if isinstance(squares, torch.Tensor):
+        return lazy.LazyScalar(squares.double().sqrt())
+    return math.sqrt(squares)
+
+
 def _chained_norm(original: Function, module: ModuleType) -> Function:
     step = module.ChainedOptimizer.step
-    if not frames.mentions(step, "grad_norm_skip_threshold") or frames.mentions(step, "isfinite"):
-        raise NotNeeded("this Core does not compare the norm with an infinite threshold")
+    has_threshold = frames.mentions(step, "grad_norm_skip_threshold")
+    compares_with_infinity = has_threshold and not frames.mentions(step, "isfinite")
     in_a_graph = _in_a_graph()
+    on_device = _keeps_it_on_device(sys.modules[_CLIP_GRADS])
+    combines_on_host = not (on_device and frames.mentions(original, "float64"))
 
     def get_grad_norm(self: Any) -> Any:
+        if Phase.OPTIMIZER not in phases.stack:
+            return original(self)
+        members = self.chained_optimizers
+        # Dense layers and experts. Python adds three or more floats with a correction term.
+        if (
+            combines_on_host
+            and len(members) == 2
+            and not any(hasattr(member, "chained_optimizers") for member in members)
+            and not self.grads_states_parallel_group_is_shared()
+            and not (is_capturing() or frames.user_code_that_sees_result())
+        ):
+            return _combined(members)
         norm = original(self)
-        if not isinstance(norm, torch.Tensor) or Phase.OPTIMIZER not in phases.stack:
+        if not (compares_with_infinity and isinstance(norm, torch.Tensor)):
             return norm
-        if norm.is_cuda and torch.cuda.is_current_stream_capturing():
+        if is_capturing():
             return norm.as_subclass(in_a_graph)
-        return norm if frames.user_code_that_sees_result() else lazy.LazyScalar(norm)
+        return norm if frames.user_code_that_sees_result() else _LazyTensor(norm)
 
     return get_grad_norm
 
@@ -163,7 +187,12 @@ PATCH = Patch(
             parameters=("parameters", "max_norm", "total_norm"),
             stands_for=(ITSELF, "local_multi_tensor_scale", *_ON_EITHER_PATH),
         ),
-        Swap(f"{_OPTIMIZER}:ChainedOptimizer.get_grad_norm", _chained_norm),
+        Swap(
+            f"{_OPTIMIZER}:ChainedOptimizer.get_grad_norm",
+            _chained_norm,
+            needs=("ChainedOptimizer.grads_states_parallel_group_is_shared",),
+            stands_for=(ITSELF,),
+        ),
         # It acts only in the optimizer's phase, which the loop's `train_step` marks.
         *(missing for loop in LOOPS for missing in loop.requiring("train_step")),
     ),

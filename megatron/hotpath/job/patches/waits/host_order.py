@@ -1,6 +1,6 @@
 """Computes a 2-norm on any device, rounded exactly as `torch.norm` rounds it on this CPU.
 
-Without Transformer Engine or Apex, Megatron copies its per-shard gradient norms to the host and
+Without Transformer Engine or Apex, Megatron copies its per-shard norms to the host and
 combines them there. A GPU reduction adds in another order, so its last bit differs, and with it
 the clipped gradients and every later loss. We do the host's additions, in the host's order, on
 the device. The order depends on torch's build and the processor, so it is found by trial.
@@ -57,8 +57,14 @@ def order_for(length: int) -> Order | None:
     return None
 
 
-def combined(norms: torch.Tensor) -> torch.Tensor:
-    """Return the norm of these norms, as a tensor of one element on their device."""
+def can_combine(tensors: list[torch.Tensor]) -> bool:
+    """Return whether all are plain float32 tensors. FSDP's DTensors need upstream's reductions."""
+    return all(type(t) is torch.Tensor and t.dtype is torch.float32 for t in tensors)
+
+
+def norm_of(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Return the norm of these tensors' norms, as a tensor of one element on their device."""
+    norms = torch.stack([torch.linalg.vector_norm(tensor) for tensor in tensors])
     order = order_for(len(norms)) if norms.is_cuda else None
     if order is None:  # on a GPU this is one read, where upstream has one for each shard
         return torch.norm(norms.cpu()).reshape(1).to(norms.device)

@@ -1,85 +1,94 @@
-"""Removes the waits from the logging path of a step that prints nothing.
+"""Removes the waits from the log of a step that prints nothing, and leaves one in a step that does.
 
-`training_log` runs every step. It hands the loss to TensorBoard, which reads it from the device,
-and builds a default tensor from a Python list, which waits for the device too.
+`training_log` runs every step. It hands the loss to TensorBoard and W&B, which read it from the
+device, and builds a default tensor from a Python list, which waits for the device too.
 
-We hold a step's scalars until the next gate has read them, then write them with their own step
-and time. A step that prints has waited anyway and writes at once. A checkpoint, the end of
-training and a crash also write what is held.
+We hold a step's values until the next gate has read them, then write them under their own step.
+A step that prints reads all its numbers in one transfer, and writes at once. A checkpoint, the end
+of training and a crash also write what is held.
 """
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from megatron.hotpath.base import console
 from megatron.hotpath.base.wrapping import Function, shadowed
 from megatron.hotpath.engine import ITSELF, Call, Patch, Swap
 from megatron.hotpath.job.loops import BRIDGE, Loop, for_each_loop
+from megatron.hotpath.job.patches.waits import uploads, writers
 from megatron.hotpath.job.step import frames, lazy
 from megatron.hotpath.job.step.device import training_device
 
 _PATIENCE_SECONDS = 10
+_EXPERTS = "megatron.core.transformer.moe.moe_logging"
+_BY_LAYER = f"{_EXPERTS}:_log_per_layer"  # it calls `tolist()`, for --moe-per-layer-logging
 
-_held: list[tuple[Function, str, Any, Any, float, tuple[Any, ...], dict[str, Any]]] = []
+_scalars, _row = writers.HeldScalars(), writers.HeldRow()
 
 
 def _write_held(*_: object) -> None:
-    held, _held[:] = _held[:], []
-    for add_scalar, tag, value, step, walltime, rest, more in held:
-        value = float(value) if isinstance(value, lazy.LazyScalar) else value
-        add_scalar(tag, value, step, walltime, *rest, **more)
+    try:
+        _scalars.write()
+    finally:
+        _row.write()
 
 
-def _holding(writer: Any) -> contextlib.AbstractContextManager[None]:
-    add_scalar = writer.add_scalar
-
-    def hold(
-        tag: str,
-        scalar_value: Any,
-        global_step: Any = None,
-        walltime: Any = None,
-        *rest: Any,
-        **more: Any,
-    ) -> None:
-        # Values on the host are held too, which keeps every series in order.
-        if isinstance(scalar_value, torch.Tensor):
-            on_device = scalar_value.device.type == training_device()
-            scalar_value = lazy.LazyScalar(scalar_value) if on_device else scalar_value.item()
-        walltime = walltime or time.time()
-        _held.append((add_scalar, tag, scalar_value, global_step, walltime, rest, more))
-
-    return shadowed(writer, "add_scalar", hold)
+def _has_unread() -> bool:
+    return _scalars.has_unread() or _row.has_unread()
 
 
-class _CopyWithoutWaiting(TorchFunctionMode):
-    """Turns `torch.tensor(data, device="cuda")`, which waits, into a copy from pinned memory."""
-
+class _WithoutWaiting(uploads.FillingScalars):
     def __torch_function__(
         self, func: Function, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if func is torch.tensor and kwargs.get("device") == "cuda" and type(args[0]) is list:
-            staged = func(*args, **kwargs | {"device": "cpu", "pin_memory": True})
-            return staged.to("cuda", non_blocking=True)
-        return func(*args, **kwargs)
+        if (
+            func is torch.Tensor.tolist
+            and frames.nearest_caller() == (_BY_LAYER, True)
+            and not frames.user_code_that_sees_result()
+        ):
+            return lazy.each_of(args[0])
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def _item(total: torch.Tensor, version: int, value: lazy.LazyScalar) -> float:
+    return float(value) if total._version == version else torch.Tensor.item(total)
+
+
+@contextlib.contextmanager
+def _sharing_one_read(totals: Any) -> Iterator[None]:
+    """Have the block's first read fetch the summed losses too, which the log reads one by one."""
+
+    def include_totals() -> None:
+        for total in totals.values():
+            if (
+                type(total) is torch.Tensor
+                and total.numel() == 1
+                and total.is_floating_point()
+                and total.device.type == training_device()
+                and not total.is_inference()
+            ):
+                item = functools.partial(_item, total, total._version, lazy.LazyScalar(total))
+                answers.enter_context(shadowed(total, "item", item))
+
+    with contextlib.ExitStack() as answers, lazy.before_the_next_read(include_totals):
+        yield
 
 
 def _flush(loop: Loop) -> None:
-    if _held:
-        _write_held()
+    had_scalars = bool(_scalars)
+    _write_held()
+    if had_scalars:
         loop.tensorboard().flush()
 
 
 def _can_be_read() -> bool:
     """Return whether the GPU finishes soon. In a crash it may be broken or stuck."""
-    unread = any(
-        isinstance(value, lazy.LazyScalar) and value.value is None for _, _, value, *_ in _held
-    )
+    unread = _has_unread()
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while unread and torch.cuda.is_initialized() and not torch.cuda.current_stream().query():
         if time.monotonic() > deadline:
@@ -90,6 +99,7 @@ def _can_be_read() -> bool:
 
 @contextlib.contextmanager
 def _flushing_at_the_end(loop: Loop) -> Iterator[None]:
+    loop.holds_wandb = True
     try:
         yield
     except BaseException as ending:
@@ -97,13 +107,16 @@ def _flushing_at_the_end(loop: Loop) -> Iterator[None]:
             if _can_be_read():
                 _flush(loop)
             else:
-                console.warn("TensorBoard lacks the last step: the GPU did not give its values")
+                console.warn("The last step is not logged: the GPU did not give its values")
         except Exception as error:
             if isinstance(ending, SystemExit):  # a planned early exit, so this error is the news
                 raise
-            console.warn(f"TensorBoard lacks the last step: {error!r}")  # the crash matters more
+            console.warn(f"The last step is not logged: {error!r}")  # the crash matters more
         raise
+    finally:
+        loop.holds_wandb = False
     _flush(loop)
+
 
 
 @contextlib.contextmanager
@@ -112,24 +125,26 @@ def _logging(loop: Loop, call: Call) -> Iterator[None]:
         yield
         return
     _write_held()
-    prints = loop.logged_step(call) % loop.setting("logger", "log_interval") == 0
-    writer = loop.tensorboard()
-    holds = writer and not frames.user_wrapper_of(writer.add_scalar)
-    with (
-        _holding(writer) if holds else contextlib.nullcontext(),
-        contextlib.nullcontext() if prints else _CopyWithoutWaiting(),
-    ):
-        yield
-    if prints:
+    writer, wandb = loop.tensorboard(), loop.wandb()
+    with contextlib.ExitStack() as contexts:
+        if writer and not frames.user_wrapper_of(writer.add_scalar):
+            contexts.enter_context(_scalars.holding(writer))
+        if wandb and not loop.user_code_in_wandb():
+            contexts.enter_context(_row.holding(wandb))
+        if type(totals := call.arguments.get("total_loss_dict")) is dict:
+            contexts.enter_context(_sharing_one_read(totals))
+        with _WithoutWaiting():
+            yield
+    if not _has_unread():  # the step has printed
         _write_held()
 
 
 def _leaving_on_device(original: Function) -> Function:
-    """Keep the gradient norm lazy in Bridge's log, which reads it whether or not it will print."""
+    """Keep the norms lazy in Bridge's log, which reads them whether or not it will print."""
 
     def coerce_log_scalar(value: Any, **kwargs: Any) -> Any:
-        if isinstance(value, lazy.LazyScalar) and not kwargs:
-            return value
+        if isinstance(value, lazy.LazyScalar):
+            return value.then(functools.partial(original, **kwargs))
         if isinstance(value, torch.Tensor) and value.is_cuda and not kwargs:
             return frames.lazy_or_float(value)
         return original(value, **kwargs)
@@ -138,8 +153,9 @@ def _leaving_on_device(original: Function) -> Function:
 
 
 def _loop_swaps(loop: Loop) -> tuple[Swap, ...]:
+    tracker = tuple(f"{_EXPERTS}:MoEMetricsTracker.{name}" for name in ("report", "_log_per_layer"))
     return (
-        loop.hook("log", _logging, parameters=loop.log_parameters),
+        loop.hook("log", _logging, trusts=tracker),
         loop.hook("save_and_time", _write_held),  # a job that resumes will not log this step again
         loop.while_training(_flushing_at_the_end),
     )

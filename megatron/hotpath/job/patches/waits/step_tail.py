@@ -9,9 +9,6 @@ logged numbers at the next gate. Results keep upstream's float32 rounding, and -
 Whether the update happened is read at once, unless all ranks ruled out a skip at the gate.
 
 The loop also reads the loss scale in every step. We read it only when it has changed.
-
-With --exit-signal-handler, upstream also reads one flag for each rank of the job. That read cannot
-be deferred, but one transfer fetches all the flags.
 """
 
 import contextlib
@@ -24,11 +21,10 @@ from typing import Any
 import torch
 
 from megatron.hotpath.base.wrapping import Function
-from megatron.hotpath.engine import ITSELF, Call, Patch, Swap
+from megatron.hotpath.engine import ITSELF, Patch, Swap
 from megatron.hotpath.job.loops import Loop, for_each_loop
 from megatron.hotpath.job.patches.waits import samples_seen
 from megatron.hotpath.job.step import frames, gate, lazy, updates
-from megatron.hotpath.job.step.check_queue import ranks_where
 from megatron.hotpath.job.step.device import device_scalar, training_device
 
 _OPTIMIZER = "megatron.core.optimizer.optimizer"
@@ -97,12 +93,6 @@ def _reduction(loop: Loop, role: str, first_parameter: str, ours: Function) -> S
     return loop.swap(role, replace, parameters=(first_parameter,), stands_for=(ITSELF,))
 
 
-def _signals(loop: Loop, call: Call) -> None:
-    if torch.distributed.is_initialized():
-        signalled = set(ranks_where(call.args[0]._signal_received))
-        call.skip([int(rank in signalled) for rank in range(torch.distributed.get_world_size())])
-
-
 def _loss_scale(original: Function) -> Function:
     last: tuple[Any, int, float] = (None, 0, 0.0)  # the tensor, its version and its value
 
@@ -131,12 +121,6 @@ def _loop_swaps(loop: Loop) -> tuple[Swap, ...]:
     return (
         _reduction(loop, "reduce_for_log", "stat", _reduce_max),
         _reduction(loop, "agree_on_update", "input", _logical_and),
-        loop.hook(
-            "signals_received",
-            _signals,
-            provides="one read for all ranks' signals",
-            stands_for=(ITSELF, "all_gather_item"),
-        ),
         loop.while_training(_training, trusts=tuple(trusted)),
     )
 

@@ -12,12 +12,11 @@ from typing import Any
 
 from megatron.hotpath.engine import ITSELF, Call, Patch, Swap
 from megatron.hotpath.job.loops import Loop, for_each_loop
-from megatron.hotpath.job.step import frames, gate, updates
+from megatron.hotpath.job.step import gate
 
 _SETTING = "exit_duration_in_mins"
 _MARGIN_SECONDS = 60  # for the update and the log
 
-_evaluated = False  # an evaluation has run since the last check
 _hidden: list[tuple[Any, float]] = []  # each config whose limit we have set to None, and the limit
 
 
@@ -30,8 +29,7 @@ def _restore_limits(*_: object) -> None:
 def _note_evaluation(loop: Loop, call: Call) -> None:
     # If time runs out in an evaluation, upstream leaves the model in evaluation mode, and counts on
     # its next check to end the job.
-    global _evaluated
-    _evaluated = True
+    gate.ruled_out.discard(gate.Risk.TIME_LIMIT)
 
 
 def _limits(loop: Loop) -> list[tuple[Any, float]]:
@@ -40,29 +38,18 @@ def _limits(loop: Loop) -> list[tuple[Any, float]]:
 
 
 def _training(loop: Loop) -> contextlib.AbstractContextManager[None]:
-    named = loop.functions
-
     def may_run_out() -> bool:
         if not (limits := _limits(loop)):
             return False
         left = loop.start_time() + 60 * min(minutes for _, minutes in limits) - time.time()
-        return bool(
-            left < _MARGIN_SECONDS
-            or frames.in_user_code()
-            or loop.has_callbacks()
-            or loop.user_code_in(named.log, *named.after_step, named.decide_exit)
-            or updates.runs_user_code(loop.optimizer())
-        )
+        return left < _MARGIN_SECONDS or loop.runs_user_code_after_gate()
 
     return gate.testing_for(gate.Risk.TIME_LIMIT, may_run_out)
 
 
 @contextlib.contextmanager
 def _hiding_a_far_limit(loop: Loop, call: Call) -> Iterator[None]:
-    global _evaluated
-    far_off = gate.Risk.TIME_LIMIT in gate.ruled_out and not _evaluated
-    _evaluated = False
-    if far_off and loop.running:
+    if gate.Risk.TIME_LIMIT in gate.ruled_out and loop.running:
         _hidden.extend(_limits(loop))
         for config, _ in _hidden:
             setattr(config, _SETTING, None)
