@@ -5,7 +5,8 @@
 Writes OUT_DIR/probe-RANK.json: each step's time, loss, gradient norm, file calls and host waits.
 PLAN is JSON from a step's number to what changes there: {"4": {"count_waits": true}}, and likewise
 "nvtx" (true or false), "file_delay_us", "kernel_us" (on the simulated GPU), "mark" (name each step
-to strace) and "pause" (a socket: wait there until told to go on).
+to strace), "pause" (a socket: wait there until told to go on), "thread_times" (note the CPU time of
+Python's other threads) and "callgrind" (a library whose `next_step` is called as each step begins).
 
 Where tests/gpu_tests/count_waits.c is preloaded, each step also has the CUDA runtime's own counts.
 The simulated GPU adds its launches, and the time that those on the default stream take.
@@ -14,10 +15,12 @@ The benchmark and the tests share this. It does not use hotpath's own audit or r
 among the things that it checks.
 """
 
+import _io
 import builtins
 import collections
 import ctypes
 import functools
+import io
 import json
 import os
 import posix
@@ -47,6 +50,7 @@ _FILE_CALLS = ("stat", "lstat", "open", "access", "listdir", "scandir", "readlin
 _LOOPS = ("megatron/training/training.py", "megatron/bridge/training/train.py")
 _TOOL = sys.monitoring.COVERAGE_ID
 
+_library = functools.cache(ctypes.CDLL)
 _PRELOADED = ctypes.CDLL(None)
 _RUNTIME_COUNTS = {
     name: ctypes.c_long.in_dll(_PRELOADED, name)
@@ -63,7 +67,9 @@ waits: collections.Counter[str] = collections.Counter()
 def _wait_counted(original: Function) -> Function:
     def wait(*args: Any, **kwargs: Any) -> Any:
         frame: Any = sys._getframe(1)
-        if frame.f_code.co_name not in _HOST_ONLY:
+        # On a CPU, a torch function mode passes on a read that has been counted already.
+        again = frame.f_code.co_name == "__torch_function__"
+        if not again and frame.f_code.co_name not in _HOST_ONLY:
             while frame.f_back and not _is_megatron(frame.f_globals["__name__"]):
                 frame = frame.f_back
             waits[f"{frame.f_globals['__name__']}.{frame.f_code.co_name}"] += 1
@@ -95,14 +101,17 @@ def count_waits() -> None:
             setattr(torch.Tensor, name, _wait_counted(getattr(torch.Tensor, name)))
 
 
+def _is_a_helper(thread: threading.Thread) -> bool:
+    # Python did not start autograd's threads, and knows them as dummies.
+    return thread is not threading.main_thread() and not thread.name.startswith("Dummy")
+
+
 def _slowed(original: Function) -> Function:
     """Simulates a network filesystem, for the calls that Python makes."""
 
     @functools.wraps(original)
     def file_call(*args: Any, **kwargs: Any) -> Any:
-        thread = threading.current_thread()
-        # Python did not start autograd's threads, and knows them as dummies.
-        if thread is threading.main_thread() or thread.name.startswith("Dummy"):
+        if not _is_a_helper(threading.current_thread()):
             counts["file_calls"] += 1
             until = time.perf_counter() + now["file_delay_us"] / 1e6
             while time.perf_counter() < until:  # a sleep would overshoot
@@ -119,7 +128,7 @@ def _change(changes: dict[str, Any]) -> None:
         for module in (os, posix):
             for name in _FILE_CALLS:
                 setattr(module, name, _slowed(getattr(module, name)))
-        builtins.open = _slowed(builtins.open)
+        builtins.open = io.open = _io.open = _slowed(io.open)  # pickle looks for it in _io
     if "nvtx" in changes:
         utils.configure_nvtx_profiling(changes["nvtx"])
     if changes.get("count_waits"):
@@ -152,6 +161,8 @@ def _begin_step(plan: dict[str, Any], steps: list[dict[str, Any]]) -> None:
         steps[-1].update({name: count.value for name, count in _RUNTIME_COUNTS.items()})
     number = get_rerun_state_machine().current_iteration + 1  # every loop keeps this count
     _change(plan.get(str(number), {}))
+    if "callgrind" in now:
+        _library(now["callgrind"]).next_step()
     if now["mark"]:
         os.access(f"/step-probe/{number}", os.F_OK)
     waits.clear()
@@ -159,6 +170,10 @@ def _begin_step(plan: dict[str, Any], steps: list[dict[str, Any]]) -> None:
     for count in _RUNTIME_COUNTS.values():
         count.value = 0
     steps.append({"step": number, "start": time.perf_counter(), "cpu_start": time.process_time()})
+    if now.get("thread_times"):
+        started = (thread.ident for thread in threading.enumerate() if _is_a_helper(thread))
+        clocks = map(time.pthread_getcpuclockid, filter(None, started))
+        steps[-1]["other_threads_seconds"] = sum(map(time.clock_gettime, clocks))
 
 
 def _watch(plan: dict[str, Any], steps: list[dict[str, Any]]) -> None:

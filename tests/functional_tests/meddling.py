@@ -7,8 +7,10 @@ import gc
 import json
 import math
 import os
+import signal
 import statistics
 import sys
+import threading
 import time
 import zlib
 from unittest import mock
@@ -16,6 +18,7 @@ from unittest import mock
 import numpy
 import torch
 import yaml
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from megatron import hotpath
 from tests.step_number import step as step_number
@@ -277,6 +280,39 @@ def make_garbage():
     before_each_forward_pass(litter)
     gc.callbacks.append(note)
     atexit.register(lambda: print("at the end:", gc.isenabled(), gc.get_freeze_count()))
+
+
+def log_to_wandb_and_crash():
+    """Log in each way that W&B offers, while a step's row is held, and then raise in step 7."""
+    import wandb
+
+    def from_a_thread():
+        thread = threading.Thread(target=wandb.log, args=({"mine": 4}, 4))
+        thread.start()
+        thread.join()
+
+    ways = {
+        3: lambda: wandb.log({"mine": 2}, step=wandb.run.step),
+        4: from_a_thread,
+        5: lambda: wandb.run.log({"mine": 5}, step=5),
+        6: lambda: wandb.log({"mine too": 5}),  # this commits step 5's row
+        7: lambda: 1 / 0,
+    }
+    before_each_forward_pass(lambda: ways.pop(step_number(), int)())
+
+
+def signal_rank_1():
+    """Send SIGTERM where SIGNAL_IN says, in step 3."""
+    where = os.environ["SIGNAL_IN"]
+
+    def send(*_):
+        if RANK == "1" and phases.step == 3:
+            signal.raise_signal(signal.SIGTERM)
+
+    if where == "the update":
+        register_optimizer_step_post_hook(send)
+    else:
+        before_each_forward_pass(lambda: torch.is_grad_enabled() == (where == "forward") and send())
 
 
 def dawdle():

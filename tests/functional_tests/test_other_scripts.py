@@ -122,7 +122,7 @@ def test_timing_at_level_2_adds_only_the_tags_that_the_docs_name(tmp_path):
     assert not [tag for tag in patched.keys() - stock.keys() if f"`{tag}`" not in page]
 
 
-def test_the_audit_lists_the_loaders_workers_and_explains_the_signal_flags(tmp_path):
+def test_the_audit_lists_the_loaders_workers(tmp_path):
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
     builder = IndexedDatasetBuilder(str(tmp_path / "text.bin"), dtype=np.uint16)
@@ -143,6 +143,5 @@ def test_the_audit_lists_the_loaders_workers_and_explains_the_signal_flags(tmp_p
         (opens,) = [site for site in audit(job, "in loader workers") if site.startswith("  open")]
         assert int(re.search(r"x(\d+)", opens)[1]) >= 3 * 4 * 4  # 4 documents in each sample
         assert f"path: {tmp_path}/text.bin" in opens and "--no-mmap-bin-files" in opens
-    gate, signals = sorted(audit(patched, "host waits"), key=lambda site: "phase gate" not in site)
+    (gate,) = audit(patched, "host waits")
     assert "The one read that a step needs" in gate
-    assert "With --exit-signal-handler" in signals and "The one read" not in signals

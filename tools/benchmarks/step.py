@@ -26,7 +26,7 @@ import turns
 from step_cases import BUSY, CASES, COMMON, MODELS, SAMPLES_A_RANK, VARIANTS, Case, Condition, Row
 
 sys.path.append(str(turns.PROBE.parents[1]))
-from tests import jobs, recipes
+from tests import jobs, production, recipes
 from tests.gpu_tests import gpu
 
 STEPS_ALONE = 2
@@ -176,14 +176,19 @@ def main(scratch: Path) -> None:
         if layers not in kinds or not case.rows:
             print(f"\n{title}: left out here")
             continue
+        alone = case.logs and simulated
         if name == "8b":
             flags = _recipe_flags(scratch, world)
         else:
             title += f", {model}"
-            batch = f"--global-batch-size {SAMPLES_A_RANK * world}"
+            batch = f"--global-batch-size {SAMPLES_A_RANK * (1 if alone else world)}"
             flags = f"{COMMON} {MODELS[model]} {batch} {case.flags}".split()
-        hidden = [] if engine else [gpu.without_libraries(scratch)]
-        env = jobs.environment("cuda" if gpus else "cpu", core, first=hidden)
+        more = production.environment(scratch) if case.logs else {"first": []}
+        flags += production.FLAGS if case.logs else []
+        more["first"] += [] if engine else [gpu.without_libraries(scratch)]
+        env = jobs.environment("cuda" if gpus else "cpu", core, **more)
+        if alone:
+            env.pop("SIMGPU_RANK_0_OF", None)
         env["SIMGPU_KERNEL_US"] = str(case.rows[0].condition.kernel_us)  # a graph keeps its length
         rounds = []
         for number in range(1, options.rounds + 1):

@@ -24,6 +24,7 @@ MODELS = {
 
 _NO_CHECKS = "--no-check-for-nan-in-loss-and-grad"
 _BARE = "--hotpath-disable all --hotpath-enable stack-room"
+_MONITORS = "step-record,watchdog,timers,audit,profiler,nvtx-ranges"
 VARIANTS = {
     "stock": "--hotpath-disable all",
     "stock again": "--hotpath-disable all",
@@ -33,8 +34,7 @@ VARIANTS = {
     "pipeline-waits": "--hotpath-enable pipeline-waits",
     # Without `stack-room`, one more frame can change a step's time by several percent.
     "bare": _BARE,
-    "recorded": f"{_BARE},step-record,timers",
-    "recorded and queued": f"{_BARE},step-record,timers,deferred-checks",
+    "watched": f"{_BARE},{_MONITORS},deferred-checks",
 }
 BUSY = "its GPU's busy time"  # in a row, in place of a second job
 
@@ -60,6 +60,7 @@ class Case(NamedTuple):
     engine_flags: str = ""  # with Transformer Engine only
     warm_up: int = 3  # steps that compile, and capture graphs
     turns: float = 1  # times --turns
+    logs: bool = False  # add the production flags, and run as the one rank, which has the writers
 
 
 _HOST_BOUND = Condition(shared=16)
@@ -77,11 +78,13 @@ CASES = {
             Row("NVTX on, simulated 200 us filesystem", Condition(True, 200, shared=10)),
         ]
     ),
+    "production": Case(
+        [Row("Production flags, printing every step", _HOST_BOUND, needs="engine")],
+        flags="--log-interval 1",
+        logs=True,
+    ),
     "watching": Case(
-        [
-            Row("Phases, the record and timers", _AT_LENGTH, "recorded", "bare", "engine"),
-            Row("And the queued checks", _AT_LENGTH, "recorded and queued", "bare", "engine"),
-        ]
+        [Row("All monitors and the queued checks", _AT_LENGTH, "watched", "bare", "engine")]
     ),
     "graphs": Case(
         [Row("Whole iteration", Condition(kernel_us=15), "stock, checks off", needs="gpu")],

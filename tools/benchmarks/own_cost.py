@@ -1,0 +1,94 @@
+"""What the monitors and the queued checks add to stock's host-bound step, on the simulated GPU.
+
+    python -m tests.simgpu --engine --rank-0-of 8 python tools/benchmarks/own_cost.py
+
+Two processes of the same job differ by a percent or two in CPU time, which hides a cost of 0.5%. So
+valgrind counts the instructions of the threads that run the step: Python's and autograd's. Our own
+threads partly work by the clock, which valgrind would distort, so their CPU time is taken in a run
+without it. Instructions understate code that runs once a step, since that misses the caches more.
+"""
+
+import argparse
+import concurrent.futures
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import turns
+from step_cases import COMMON, MODELS, SAMPLES_A_RANK, VARIANTS
+
+sys.path.append(str(turns.PROBE.parents[1]))
+from tests import jobs
+
+WORLD = 8
+WARM_UP, COUNTED, TIMED = 4, 3, 100  # steps
+FLAGS = f"{COMMON} {MODELS['medium']} --global-batch-size {SAMPLES_A_RANK * WORLD}".split()
+_REQUESTS = """
+#include <valgrind/callgrind.h>
+void next_step(void) { CALLGRIND_START_INSTRUMENTATION; CALLGRIND_DUMP_STATS; }
+"""
+
+
+def _run(folder: Path, variant: str, core: str, steps: int, change: Any, **options: Any) -> Any:
+    flags = [*FLAGS, *VARIANTS[variant].split(), "--tensorboard-dir", "tb"]
+    flags += ["--exit-interval", str(WARM_UP + steps + 1)]
+    options |= {"plan": {WARM_UP: change}, "env": {"PYTHONHASHSEED": 0}, "timeout": 3600}
+    return jobs.probe(folder, *flags, ranks=1, device="cuda", core_version=core, **options)
+
+
+def instructions(folder: Path, variant: str, core: str) -> float:
+    """Return the median count of a step, over the two busiest threads."""
+    folder.mkdir()
+    library = folder / "requests.so"
+    compile_ = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", str(library)]
+    subprocess.run(compile_, input=_REQUESTS, text=True, check=True)
+    valgrind = "valgrind -q --tool=callgrind --instr-atstart=no --separate-threads=yes"
+    prefix = [*valgrind.split(), "--callgrind-out-file=counts"]
+    _run(folder, variant, core, COUNTED, {"callgrind": str(library)}, prefix=prefix)
+
+    def total(file: Path) -> int:
+        return sum(map(int, re.findall(rb"^totals: (\d+)", file.read_bytes(), re.MULTILINE)))
+
+    # The first dump is empty, and the second holds the step in which counting began.
+    dumps = (map(total, folder.glob(f"counts.{n}-*")) for n in range(3, 3 + COUNTED))
+    return statistics.median(sum(sorted(threads)[-2:]) for threads in dumps)
+
+
+def our_threads_share(folder: Path, core: str) -> float:
+    """Return our threads' CPU time, over that of the rest of the process."""
+    job = _run(folder, "watched", core, TIMED, {"thread_times": True}, forked=False)
+    steps = job.steps[0][WARM_UP:]
+    ours = steps[-1]["other_threads_seconds"] - steps[0]["other_threads_seconds"]
+    return float(ours / (sum(step["cpu_seconds"] for step in steps[:-1]) - ours))
+
+
+def main(scratch: Path) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cores", nargs="+", default=[jobs.INSTALLED], help="others are fetched")
+    cores = parser.parse_args().cores
+    if not (shutil.which("valgrind") and "SIMGPU_RANK_0_OF" in jobs.environment()):
+        return print("Our own cost: left out here, since it needs valgrind and the simulated GPU")
+    print("\nOur own cost, with Transformer Engine, simulated\n")
+    print("| Core | Million instructions, bare / watched | More | Our threads' CPU time | Sum |")
+    print("|---" * 5 + "|")
+    for core in cores:
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            counts = [
+                pool.submit(instructions, scratch / f"{core}-{variant}", variant, core)
+                for variant in ("bare", "watched")
+            ]
+        bare, watched = (count.result() for count in counts)
+        more, threads = watched / bare - 1, our_threads_share(scratch / core, core)
+        cells = [f"{bare / 1e6:.1f} / {watched / 1e6:.1f}"]
+        cells += [f"{share:.2%}" for share in (more, threads, more + threads)]
+        print(f"| {core} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))
