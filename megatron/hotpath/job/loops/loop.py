@@ -228,7 +228,7 @@ class Loop:
         return frames.user_wrapper_of(wandb.log, library="wandb") if self.holds_wandb else "W&B"
 
     def runs_user_code_after_gate(self) -> bool:
-        """Return whether user code runs between the gate and the step's end. Call it in the gate."""
+        """Return whether user code runs after the gate in this step. Call it in the gate."""
         named = self.functions
         return bool(
             frames.in_user_code()

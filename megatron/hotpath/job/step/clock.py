@@ -50,7 +50,7 @@ class DeviceClock:
 
     def release(self, events: Iterable[Event | None]) -> None:
         """Hand events back for reuse, whether or not they have passed."""
-        self._free.extend(event for event in events if event is not None)
+        self._free += [event for event in events if event is not None]
 
 
 def device_clock() -> DeviceClock | None:

@@ -40,7 +40,7 @@ def read(tensor: torch.Tensor | None = None) -> list[float]:
 
 @contextlib.contextmanager
 def before_the_next_read(prepare: Callable[[], None]) -> Iterator[None]:
-    """Call `prepare` before the block's first read, so that it can add lazy scalars to that read."""
+    """Call `prepare` before the block's first read, so that it can add lazy scalars to it."""
     _before_read.append(prepare)
     try:
         yield

@@ -38,6 +38,13 @@ def test_it_stands_for_a_float():
     assert type(pickle.loads(pickle.dumps(number))) is float
 
 
+def test_what_follows_from_a_lazy_number_is_worked_out_on_the_host_after_the_read():
+    root = lazy.LazyScalar(on_device(2.0)).then(lambda value: value**0.5)
+    count, (low, high) = lazy.LazyScalar(on_device(7), int), lazy.each_of(on_device([1.0, 3.0])[0])
+    assert [each.value for each in (root, count, low, high)] == [None] * 4
+    assert (root.get(), f"{count}", low.value, high.value) == (2.0**0.5, "7", 1.0, 3.0)
+
+
 def test_numbers_that_nobody_keeps_are_not_queued_for_ever():
     before = len(lazy._unread)
     for _ in range(100):

@@ -49,11 +49,11 @@ class ThreadCounters:
         self._files: list[tuple[int, Callable[[bytes], dict[str, int]], dict[str, int]]] = []
         self._follow(training_thread)
 
-    def follow_autograd(self) -> None:
-        """Count autograd's threads too. On a GPU, torch starts them in the first backward pass."""
+    def follow_autograd(self, gpu: int) -> None:
+        """Count autograd's thread for that GPU too. torch starts it in the first backward pass."""
         for name in _TASKS.glob("*/comm"):
             with suppress(OSError):
-                if name.read_bytes().startswith(b"pt_autograd"):
+                if name.read_bytes() == b"pt_autograd_%d\n" % gpu:
                     self._follow(int(name.parent.name))
 
     def since_last_call(self) -> Counter[str]:

@@ -97,7 +97,7 @@ class DeviceTimeline:
         if read:
             step.device, step.starved_seconds = self._read(marks)
         step.awaits_device = False
-        self._clock.release(mark[1] for mark in marks)
+        self._clock.release([mark[1] for mark in marks])
 
     def _read(self, marks: list[Mark]) -> _DeviceTimes:
         """Return a finished step's times on the GPU, from its events."""
@@ -114,16 +114,19 @@ class DeviceTimeline:
         empty = min(lags)
         spent, passes = [0.0] * slots.COUNT, []
         in_pass = starved = 0.0
-        for (start, end), span, (lag, lag_after) in zip(
+        for ((slot, _, _, paused), (next_slot, _, _, paused_after)), span, (lag, lag_after) in zip(
             pairwise(marks), spans, pairwise(lags), strict=True
         ):
-            # Work that is already queued hides a garbage collection until that work runs out.
-            exposed = min(span, max(0.0, end[3] - start[3] - (lag - empty)))
-            spent[slots.GC] += exposed
-            spent[start[0]] += span - exposed
-            in_pass += span if start[0] % slots.WAIT in slots.COMPUTE else 0.0
-            if start[0] in slots.COMPUTE and end[0] in slots.BETWEEN_PASSES:
-                passes.append(slots.pass_end(start[0], spent))
+            spent[slot] += span
+            if paused_after > paused:
+                # Work that is already queued hides a garbage collection until that work runs out.
+                exposed = min(span, max(0.0, paused_after - paused - (lag - empty)))
+                spent[slots.GC] += exposed
+                spent[slot] -= exposed
+            if slot % slots.WAIT in slots.COMPUTE:
+                in_pass += span
+            if slot in slots.COMPUTE and next_slot in slots.BETWEEN_PASSES:
+                passes.append(slots.pass_end(slot, spent))
                 if lag_after - empty < max(_EMPTY_SECONDS, _EMPTY_SHARE * in_pass):
                     starved += in_pass
                 in_pass = 0.0

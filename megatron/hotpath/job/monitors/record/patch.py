@@ -75,11 +75,11 @@ def _make_recorder(loop: Loop, directory: Path) -> "Recorder":
 
     start, shares_a_pass = attempt.describe(loop)
     gpu_clock = clock.device_clock()
-    allocator = None
-    if gpu_clock:
-        allocator = functools.partial(_allocator_counts, torch.cuda.current_device())
+    gpu = torch.cuda.current_device() if gpu_clock else None
+    allocator = None if gpu is None else functools.partial(_allocator_counts, gpu)
     sees_updates = bool(loop.functions.train_step)
-    return Recorder(directory.absolute(), start, gpu_clock, allocator, shares_a_pass, sees_updates)
+    directory = directory.absolute()
+    return Recorder(directory, start, gpu_clock, allocator, shares_a_pass, sees_updates, gpu)
 
 
 @contextlib.contextmanager

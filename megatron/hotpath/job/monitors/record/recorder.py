@@ -48,6 +48,7 @@ class Recorder(phases.Listener):
         allocator: Allocator | None = None,
         sample_waits: bool = False,
         sees_updates: bool = True,
+        gpu: int | None = None,
     ) -> None:
         self._sees_updates = sees_updates  # the loop marks the optimizer's phase
         self.thread = threading.get_ident()
@@ -65,7 +66,7 @@ class Recorder(phases.Listener):
         self.rare_waits = slots.timed_waits(in_compute=True)
         self._leads_to = slots.transitions(on_device=clock is not None, pipelined=start.stages > 1)
         self._device = clock and DeviceTimeline(clock)
-        self._writer = Writer(directory, start, allocator)
+        self._writer = Writer(directory, start, allocator, gpu)
         self._outer: list[int] = []
         self._spent = [0.0] * slots.COUNT
         self._passes: list[slots.PassEnd] = []

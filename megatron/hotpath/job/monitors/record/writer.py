@@ -30,7 +30,10 @@ type Allocator = Callable[[], dict[str, int]]
 
 
 class Writer:
-    def __init__(self, directory: Path, start: Start, allocator: Allocator | None) -> None:
+    def __init__(
+        self, directory: Path, start: Start, allocator: Allocator | None, gpu: int | None
+    ) -> None:
+        self._gpu = gpu
         self._start = start = msgspec.structs.replace(start, counts=COUNTS)
         self._file = _RecordFile(directory / file_name(start.rank), start)
         self._allocator = allocator or dict
@@ -89,8 +92,8 @@ class Writer:
                 for i, step in enumerate(steps):
                     share = {name: (n + i) // len(steps) for name, n in grown.items()}
                     step.counted = memory | share
-                if first:
-                    counters.follow_autograd()
+                if first and self._gpu is not None:
+                    counters.follow_autograd(self._gpu)
                     first = False
 
             unwritten += steps

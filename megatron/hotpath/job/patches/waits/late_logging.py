@@ -118,7 +118,6 @@ def _flushing_at_the_end(loop: Loop) -> Iterator[None]:
     _flush(loop)
 
 
-
 @contextlib.contextmanager
 def _logging(loop: Loop, call: Call) -> Iterator[None]:
     if not loop.running:  # nothing would write the last step's values

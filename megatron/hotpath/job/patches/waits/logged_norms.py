@@ -1,8 +1,8 @@
 """Keeps the parameter norm and the count of zeros on the GPU until the next read.
 
 With --log-params-norm and --log-num-zeros-in-grad, upstream sums each number over the ranks and
-reads it at once, only to log it. Its functions still run, with the same kernels and collectives.
-We only make `item()` on a tensor that they have summed return a lazy scalar.
+reads it at once, only to log it. Its functions still run, with the same collectives. We make
+ `item()` on a tensor that they have summed return a lazy scalar.
 
 Without Transformer Engine or Apex, upstream also reads each parameter's norm, and combines them on
 the host. We do those additions on the GPU, in the host's order.
@@ -19,7 +19,7 @@ from megatron.hotpath.base.wrapping import Function, shadowed
 from megatron.hotpath.engine import ITSELF, Call, Patch, Swap
 from megatron.hotpath.formats.phases import Phase
 from megatron.hotpath.job.loops import LOOPS, Loop
-from megatron.hotpath.job.patches.waits import host_order, uploads
+from megatron.hotpath.job.patches.waits import host_order, nonzeros, uploads
 from megatron.hotpath.job.step import frames, lazy, phases
 from megatron.hotpath.job.step.device import is_capturing
 
@@ -33,7 +33,7 @@ class _Count(lazy.LazyScalar):
     """A count of zeros. Chained optimizers add theirs up, which is exact in float64."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        super().__init__(tensor, int)
+        super().__init__(tensor, float if tensor.is_floating_point() else int)
 
     def __add__(self, other: Any) -> Any:
         if isinstance(other, _Count | int):
@@ -62,10 +62,18 @@ def _reading_sums_lazily(kind: Callable[[torch.Tensor], lazy.LazyScalar]) -> Ite
         yield
 
 
+@contextlib.contextmanager
+def _keeping_the_count_on_device(count_zeros: Function) -> Iterator[None]:
+    with _reading_sums_lazily(_Count), contextlib.ExitStack() as together:
+        if frames.mentions(count_zeros, "int64"):  # a sum in float32 would depend on its order
+            together.enter_context(nonzeros.counting_together(_COUNT_ZEROS))
+        yield
+
+
 def _zeros(call: Call) -> contextlib.AbstractContextManager[None] | None:
     in_the_update = Phase.OPTIMIZER in phases.stack and not is_capturing()
     if in_the_update and not frames.user_wrapper_of(call.function):
-        return _reading_sums_lazily(_Count)
+        return _keeping_the_count_on_device(call.function)
     return None
 
 
