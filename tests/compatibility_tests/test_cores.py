@@ -8,7 +8,7 @@ import pytest
 
 from megatron.hotpath.analysis.sources.records.reader import load_run
 from megatron.hotpath.commands import main
-from tests import jobs
+from tests import jobs, verifying
 from tests.comparing import DP, PP, STOCK, TP, assert_same_numbers_and_one_read
 
 OTHERS = [version for version in jobs.CORES[1:] if version != jobs.INSTALLED]
@@ -75,3 +75,23 @@ def test_compare_shows_the_stat_calls_go(tmp_path, capsys):
     assert result["a"]["file_calls"] >= 2 and result["b"]["file_calls"] == 0
     assert result["a"]["steps"] <= 4  # stock's step 0 is empty
     assert all(phase["a_ms"] and phase["b_ms"] for phase in result["phases"].values())
+
+
+@pytest.mark.parametrize("version", OTHERS)
+def test_verify(tmp_path, version):
+    command = (*verifying.PYTHON, "-m", "megatron.hotpath.run", on(version)["script"], *jobs.SMALL)
+    flags = (
+        "--save",
+        "saved",
+        "--save-interval",
+        2,
+        "--tensorboard-dir",
+        "tb",
+        "--log-interval",
+        6,
+    )
+    result = verifying.verify(
+        tmp_path, *command, *flags, env=jobs.environment(core_version=version)
+    )
+    assert (result["verdict"], result["steps"], result["waits"]["patched"]) == ("same", 4, 1)
+    assert result["megatron"].startswith(version) and list(tmp_path.iterdir()) == []

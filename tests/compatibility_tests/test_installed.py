@@ -107,7 +107,7 @@ def test_two_nodes_train_together(two_nodes, folder):
 def test_every_command_works(two_nodes, folder, wheel, image):
     record, data = two_nodes.folder / "tensorboard", folder / "data"
     # `patches` ran in install.sh, and `storage` measures in test_slurm.py.
-    # `capture` needs a running job, which test_hangs.py has.
+    # `capture` needs a running job, which test_hangs.py has. `verify` has test_verify.py.
     commands = {
         "report": (wheel, record),
         "status": (image, record),
@@ -117,7 +117,7 @@ def test_every_command_works(two_nodes, folder, wheel, image):
         "vendor": (wheel, folder / "tree"),
         "doctor": (image, "--data-path", data),
     }
-    assert {*commands, "patches", "capture"} == VERBS.keys()
+    assert {*commands, "patches", "capture", "verify"} == VERBS.keys()
     said = {verb: hotpath(venv, verb, *rest) for verb, (venv, *rest) in commands.items()}
     assert all(document["format"] == 1 for document in said.values())
     assert (said["report"]["ranks"], said["report"]["steps"]) == (2, 16)

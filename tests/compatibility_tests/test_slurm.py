@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests import jobs, recipes, slurm, venvs
+from tests import jobs, recipes, slurm, venvs, verifying
 
 
 @pytest.fixture(scope="module")
@@ -66,3 +66,20 @@ def test_the_storage_job_measures(cluster, tmp_path):
     assert summary["workload"]["compute_ms"] == 5
     (epoch,) = summary["epochs"]
     assert epoch["bytes_asked"] == summary["workload"]["steps"] * (64 + 1) * 2
+
+
+def test_verify_runs_srun(cluster, tmp_path):
+    rank = 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS exec "$@"'
+    srun = ("srun", "--ntasks", 2, "bash", "-c", rank, "bash", sys.executable, jobs.SCRIPT)
+    env = jobs.environment(MASTER_ADDR="127.0.0.1", MASTER_PORT=jobs.free_port())
+    command = (*verifying.VERIFY, "--json", "--steps", 3, "--", *srun, *jobs.SMALL)
+    result = json.loads(cluster.run(*command, "--tensorboard-dir", "tb", env=env, cwd=tmp_path))
+    assert (result["verdict"], result["ranks"]) == ("same", 2) and list(tmp_path.iterdir()) == []
+
+
+def test_verify_ends_an_srun_that_drops_its_variables_without_a_checkpoint(cluster, tmp_path):
+    rank = "trap 'touch checkpoint' TERM; echo using world size: 1; sleep 400 & wait"
+    command = (*verifying.VERIFY, "--", "srun", "--export=NONE", "/bin/bash", "-c", rank)
+    assert cluster.run(*command, env=jobs.environment(), cwd=tmp_path, check=False) == ""
+    job = cluster.run("squeue", "--states=all", "-h", "--sort=-i", "-o", "%i").split()[0]
+    assert cluster.finished(job)["JobState"] != "COMPLETED" and list(tmp_path.iterdir()) == []

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 HIDDEN = "[redacted]"
 
@@ -24,6 +24,7 @@ _ASSIGNED = re.compile(
     r"""["']?(?:=|["']: ?|: (?=bearer|basic))["']?(?:bearer |basic )?|\bbearer )[^\s"',&]+""",
     re.IGNORECASE,
 )
+_SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|[^\s;&|()])+""")
 _SHORT = 8  # characters. A shorter secret is hidden only as a whole word: it may occur in others
 _ON_OFF_VALUE = re.compile(r"\d?|true|false|yes|no|on|off|none", re.IGNORECASE)
 
@@ -34,23 +35,30 @@ def without_credentials(text: str) -> str:
     return _ASSIGNED.sub(rf"\1{HIDDEN}", text)
 
 
-def _own_secrets() -> Iterator[str]:
+def _own_secrets(command: Sequence[str]) -> Iterator[str]:
     """Yield the values of this process's secret-looking variables and flags, and URL passwords."""
     words: list[str] = []
-    for word in sys.argv:
+    # A word of `command` may be a whole line for a shell, as after `bash -c`.
+    parts = [part for word in command for part in _SHELL_WORD.findall(word)]
+    parts = [re.sub("['\"]", "", part) for part in parts]
+    assigned = [tuple(word.split("=", 1)) for word in (*command, *parts) if re.match(r"\w+=", word)]
+    for word in (*sys.argv, *command, *parts):
         words += word.split("=", 1) if word.startswith("--") else [word]
     # Only the last word of a flag's name counts, because --moe-token-dispatcher-type is no secret.
     pairs = ((flag, value) for flag, value in itertools.pairwise(words) if flag.startswith("--"))
     flags = [(flag.rpartition("-")[2], value) for flag, value in pairs]
-    for name, value in (*os.environ.items(), *flags):
+    for name, value in (*os.environ.items(), *flags, *assigned):
         if _SECRET_NAME.search(name) and name != "PWD" and not value.startswith("--"):
             yield value.strip()
         yield from re.findall(r"://[^\s:/]*:(\S+)@", value)
 
 
-def without_own_secrets(text: str) -> str:
-    """Hide the values of this process's secret-looking variables and flags, and credentials."""
-    values = {value for value in _own_secrets() if not _ON_OFF_VALUE.fullmatch(value)}
+def without_own_secrets(text: str, command: Sequence[str] = ()) -> str:
+    """Hide the values of this process's secret-looking variables and flags, and credentials.
+
+    `command` is one that this process has started, whose flags and `NAME=value` words count too.
+    """
+    values = {value for value in _own_secrets(command) if not _ON_OFF_VALUE.fullmatch(value)}
     forms = {
         form
         for v in values

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.base.text import parse_steps
 
+VERIFY_VARIABLE = "HOTPATH_VERIFY"  # set by `hotpath verify`: see formats/verification.py
+
 
 @dataclass(frozen=True)
 class Settings:

@@ -17,6 +17,7 @@ from megatron.hotpath.base.text import printable
 
 VERBS = {
     "patches": "list the patches and what each does to the installed Megatron",
+    "verify": "run your job stock and patched for a few steps, and compare every bit",
     "report": "say why a recorded run's steps are slow",
     "status": "say whether a job is running, and which rank has hung or crashed it",
     "capture": "ask a running job for its stacks, an audit, a profile or its time by layer",

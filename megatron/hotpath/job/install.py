@@ -24,6 +24,10 @@ def install() -> None:
         from megatron.hotpath.job import catalog
 
         patches = [*catalog.PATCHES, *device]
+        if folder := os.environ.get(settings.VERIFY_VARIABLE):
+            from megatron.hotpath.job.monitors.verify.patch import take_over
+
+            chosen, patches = take_over(folder, chosen, patches)
         off = selection.disabled(patches, chosen)
     except HotpathError as error:
         console.stop(error)
