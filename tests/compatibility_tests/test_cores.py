@@ -93,5 +93,6 @@ def test_verify(tmp_path, version):
     result = verifying.verify(
         tmp_path, *command, *flags, env=jobs.environment(core_version=version)
     )
-    assert (result["verdict"], result["steps"], result["waits"]["patched"]) == ("same", 4, 1)
+    waits = 9 if version == "0.17.1" else 1  # that Core's script makes eight blocking uploads
+    assert (result["verdict"], result["steps"], result["waits"]["patched"]) == ("same", 4, waits)
     assert result["megatron"].startswith(version) and list(tmp_path.iterdir()) == []

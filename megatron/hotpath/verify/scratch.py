@@ -29,6 +29,15 @@ def _hangup_as_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGHUP, previous)
 
 
+def _working_directory() -> Path:
+    """Return the current folder by the shell's name for it, which is the one a container mounts."""
+    named = Path(os.environ.get("PWD", ""))
+    with contextlib.suppress(OSError):
+        if named.is_absolute() and named.samefile("."):
+            return named
+    return Path.cwd()
+
+
 def _excerpt(log: Path, command: Sequence[str]) -> list[str]:
     """Return the end of the first traceback, since a launcher's own follows it, or of the log."""
     with open(log, "rb") as file:
@@ -48,7 +57,7 @@ def _excerpt(log: Path, command: Sequence[str]) -> list[str]:
 @contextlib.contextmanager
 def folder_in(parent: Path, command: Sequence[str]) -> Iterator[Path]:
     """Yield a new folder. If a launch of `command` fails, keep its log and quote from it."""
-    folder = parent.absolute() / f"hotpath-verify-{secrets.token_hex(4)}"
+    folder = _working_directory() / parent / f"hotpath-verify-{secrets.token_hex(4)}"
     if os.pathsep in str(folder):
         raise UsageError(f"{folder.parent} cannot go on PYTHONPATH: give another --scratch")
     with removed_afterwards(folder), _hangup_as_sigterm():

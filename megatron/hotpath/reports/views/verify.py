@@ -52,7 +52,7 @@ def describe(result: VerifyResult, launches: int) -> Document:
 
 def _first_different_step(result: VerifyResult) -> int | None:
     """Return that step, which is the last one if only the weights after it differ."""
-    return result.difference and (result.difference.step or result.steps[-1])
+    return (result.difference.step or result.steps[-1]) if result.difference else None
 
 
 def _flag(blame: Blame) -> str | None:
@@ -131,7 +131,7 @@ def _speed_sentence(speed: Speed) -> str:
         f"Speed-up: {speed.speedup:.2f} times, over {counted(speed.timed_steps, 'steady step')}"
     )
     if speed.low is None or speed.high is None:
-        return f"{sentence}, which is too few to tell it from noise."
+        return f"{sentence}."
     noise = ", which is within the noise" if speed.within_noise else ""
     return f"{sentence} ({speed.low:.2f} to {speed.high:.2f} between their quartiles){noise}."
 
@@ -153,6 +153,8 @@ def _warnings(result: VerifyResult) -> Iterator[str]:
         )
     if result.speed is None:
         yield "No step was steady enough to time. Raise --steps for a speed-up."
+    elif result.speed.within_noise is None:
+        yield "The speed-up is from too few steps to tell it from noise. Raise --steps."
 
 
 def _next_command(result: VerifyResult) -> str:
