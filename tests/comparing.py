@@ -37,3 +37,4 @@ def assert_same_numbers_and_one_read(folder, *flags, **options):
             for site in (P2P, SAMPLES):
                 assert after.pop(site, 0) == before.get(site, 0)
         assert after == {GATE: 1}
+    return stock, patched

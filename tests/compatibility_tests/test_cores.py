@@ -8,7 +8,7 @@ import pytest
 
 from megatron.hotpath.analysis.sources.records.reader import load_run
 from megatron.hotpath.commands import main
-from tests import jobs, verifying
+from tests import jobs, production, verifying
 from tests.comparing import DP, PP, STOCK, TP, assert_same_numbers_and_one_read
 
 OTHERS = [version for version in jobs.CORES[1:] if version != jobs.INSTALLED]
@@ -20,9 +20,10 @@ def on(version):
 
 
 @pytest.mark.parametrize("version", OTHERS)
-def test_data_parallel_with_a_time_limit(tmp_path, version):
-    flags = [*DP, "--bf16", "--exit-duration-in-mins", 60]
-    assert_same_numbers_and_one_read(tmp_path, *flags, **on(version))
+def test_data_parallel_with_the_production_flags(tmp_path, version):
+    flags, env = [*DP, "--bf16", *production.FLAGS], production.environment(tmp_path)
+    ran = assert_same_numbers_and_one_read(tmp_path, *flags, env=env, **on(version))
+    production.assert_logged_alike(*ran, range(1, 7))
 
 
 @pytest.mark.parametrize("layout", [TP, PP], ids=["tp", "pp"])

@@ -10,7 +10,7 @@ import pytest
 
 from megatron.hotpath.analysis.sources.records.reader import load_run
 from megatron.hotpath.commands import main
-from tests import bridge, jobs, simgpu, venvs
+from tests import bridge, jobs, production, simgpu, venvs
 from tests.gpu_tests import gpu
 from tests.printed import audit, tables
 
@@ -26,12 +26,12 @@ CHANGES = {
 }
 
 
-def path():
-    return simgpu.in_front("PYTHONPATH", bridge.path(), jobs.core("0.21.0"), jobs.ROOT)
+def path(*first):
+    return simgpu.in_front("PYTHONPATH", *first, bridge.path(), jobs.core("0.21.0"), jobs.ROOT)
 
 
-def run(folder, *flags, changes=CHANGES, ranks=2, check=True, **env):
-    env |= {"CHANGES": json.dumps(changes), "PYTHONPATH": path()}
+def run(folder, *flags, changes=CHANGES, ranks=2, check=True, first=(), **env):
+    env |= {"CHANGES": json.dumps(changes), "PYTHONPATH": path(*first)}
     # Not forked, since Bridge needs another version of transformers than the fork server has.
     options = {"layers": "engine", "ranks": ranks, "check": check, "forked": False}
     return gpu.probe(folder, *flags, script=SCRIPT, env=env, **options)
@@ -54,6 +54,29 @@ def test_it_has_stocks_losses_and_one_wait(stock, patched):
         assert before[3]["runtime_waits"] > 10
         assert (after[3]["runtime_waits"], after[3]["waits"]) == (1, {gpu.GATE: 1})
         assert after[3]["file_calls"] == 0
+
+
+def test_the_production_settings_ride_on_the_one_read(tmp_path):
+    logger = {"log_interval": 4, "tensorboard_dir": "tb", "wandb_save_dir": "wandb"}
+    logger |= {"wandb_project": "p", "wandb_exp_name": "e", "log_params_norm": True}
+    logger |= {"log_timers_to_tensorboard": True, "log_memory_to_tensorboard": True}
+    changes = {
+        "train": {"train_iters": 6, "exit_duration_in_mins": 60, "exit_signal_handler": True},
+        "logger": logger,
+        "optimizer": {"log_num_zeros_in_grad": True},
+    }
+    options = {"changes": changes, "ranks": 1, **production.environment(tmp_path)}
+    stock, patched = run(tmp_path / "a", *gpu.STOCK, **options), run(tmp_path / "b", **options)
+    theirs, ours = map(production.logged, (stock, patched))
+    assert (
+        ours["log"] == theirs["log"]
+        and ours["tensorboard"].items() >= theirs["tensorboard"].items()
+    )
+    for before, after in zip(theirs["wandb"], ours["wandb"], strict=True):
+        assert (
+            after.items() >= before.items() and "params-norm" in before
+        )  # and the script's timers
+    assert patched.steps[0][2]["runtime_waits"] == 1
 
 
 def test_every_patch_applies_and_works(patched):

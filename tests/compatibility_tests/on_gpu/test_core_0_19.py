@@ -5,7 +5,7 @@ import re
 
 from megatron.hotpath.formats import advice
 from tests import jobs
-from tests.gpu_tests import gpu
+from tests.gpu_tests import gpu, test_production
 from tests.printed import audit
 
 FLAGS = [*jobs.SMALL, "--log-interval", 100]
@@ -25,6 +25,12 @@ def test_an_asynchronous_save_completes_and_the_audit_explains_its_waits(tmp_pat
     load = ["--load", patched.folder / "saved", "--ckpt-step", 3, "--train-iters", 5, *gpu.STOCK]
     resumed = gpu.probe(tmp_path / "resumed", *FLAGS, *load, core_version="0.19.2")
     assert jobs.numbers(resumed) == [steps[3:] for steps in jobs.numbers(stock)]
+
+
+def test_the_production_flags_with_experts_that_have_an_optimizer_of_their_own(tmp_path):
+    flags = [*test_production.EXPERTS, "--global-batch-size", 4]
+    options = {"layers": "engine", "ranks": 2, "core_version": "0.19.2"}
+    test_production.check(tmp_path, *flags, token_counts=2, **options)
 
 
 def test_a_host_that_runs_further_ahead_reserves_no_more_memory(tmp_path):

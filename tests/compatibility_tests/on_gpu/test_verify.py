@@ -3,17 +3,14 @@
 import json
 from pathlib import Path
 
-from tests import bridge, jobs, simgpu
+from tests import bridge, jobs, production, simgpu
+from tests.comparing import PP, TP
 from tests.gpu_tests import gpu
 from tests.verifying import PYTHON, torchrun, verify
 
-PRODUCTION = """
-    --log-params-norm --log-num-zeros-in-grad --log-throughput --log-timers-to-tensorboard
-    --log-memory-to-tensorboard --exit-signal-handler --exit-duration-in-mins 220
-    --wandb-project p --wandb-exp-name e --tensorboard-dir tb --save saved --save-interval 1000
-    --log-interval 6 --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2
-    --hotpath-enable pipeline-waits
-""".split()  # noqa: SIM905
+PRODUCTION = [*production.FLAGS, *TP, *PP, "--hotpath-enable", "pipeline-waits"]
+PRODUCTION += ["--tensorboard-dir", "tb", "--save", "saved", "--save-interval", 1000]
+PRODUCTION += ["--log-interval", 6]
 
 
 def on_a_gpu(*path, **more):
@@ -28,10 +25,10 @@ def test_the_production_flags(tmp_path):
         "WANDB_BASE_URL": f"http://127.0.0.1:{jobs.free_port()}",
         "WANDB_ERROR_REPORTING": "false",
     }
-    env = on_a_gpu(jobs.fetched("wandb", "wandb==0.32.0"), **wandb)
+    env = on_a_gpu(production.client(), **wandb)
     result = verify(tmp_path, *torchrun(4), jobs.SCRIPT, *jobs.SMALL, *PRODUCTION, env=env)
     assert (result["verdict"], result["ranks"], result["deterministic"]) == ("same", 4, True)
-    assert 0 < result["waits"]["patched"] < result["waits"]["stock"]
+    assert result["waits"]["patched"] == 1 and result["waits"]["stock"] > 15
     assert list(tmp_path.iterdir()) == []
 
 

@@ -6,6 +6,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from megatron.hotpath.base.wrapping import Function
+from megatron.hotpath.job.step import stacks
+
+stacks.declare(__file__, stacks.Role.HIDDEN)
 
 
 class FillingScalars(TorchFunctionMode):
