@@ -8,7 +8,8 @@ from typing import Any
 from megatron.core import parallel_state as state
 from megatron.core import utils
 from megatron.training import get_args
-from megatron.training.utils import is_first_or_last_pipeline_stage
+
+from megatron.hotpath.gpt import stages
 
 # A blended dataset also gives `dataset_id`. It is left out: it has no sequence dimension to split.
 _KEYS = ("tokens", "position_ids", "attention_mask", "labels", "loss_mask")
@@ -30,7 +31,7 @@ _CONTEXT_MODES = _unused_modes(utils.get_batch_on_this_cp_rank)
 def get_batch(loader: Iterator[dict[str, Any]], vp_stage: int | None) -> dict[str, Any]:
     """Return the next microbatch. A tensor that this rank does not need is None."""
     batch: dict[str, Any] = collections.defaultdict(lambda: None)
-    if not is_first_or_last_pipeline_stage(vp_stage):
+    if not stages.needs_tokens(vp_stage):
         return batch
     args = get_args()
     tp_rank = state.get_tensor_model_parallel_rank()
@@ -51,7 +52,7 @@ def get_batch(loader: Iterator[dict[str, Any]], vp_stage: int | None) -> dict[st
             micro_batch_size=args.micro_batch_size,
             create_attention_mask_in_dataloader=args.create_attention_mask_in_dataloader,
             cp_size=args.context_parallel_size,
-            mtp_on_this_rank=False,
+            mtp_on_this_rank=stages.holds_mtp(vp_stage),
             **_TENSOR_MODES,
         )
     if args.context_parallel_size > 1:

@@ -12,6 +12,7 @@ from megatron.training import get_args, get_tokenizer, utils
 
 from megatron.hotpath.base import console
 from megatron.hotpath.base.errors import UsageError
+from megatron.hotpath.gpt import stages
 
 # The config fields whose names differ in `args`. Every other field has the same name there.
 _FLAG_OF = {
@@ -54,7 +55,7 @@ def build_datasets(sizes: list[int | None], vp_stage: int | None = None) -> list
 
     def reads_data() -> bool:
         first_in_tp_group = parallel_state.get_tensor_model_parallel_rank() == 0
-        return first_in_tp_group and bool(utils.is_first_or_last_pipeline_stage(vp_stage))
+        return first_in_tp_group and stages.needs_tokens(vp_stage)
 
     kind = gpt_dataset.MockGPTDataset if args.mock_data else gpt_dataset.GPTDataset
     return list(BlendedMegatronDatasetBuilder(kind, sizes, reads_data, config).build())

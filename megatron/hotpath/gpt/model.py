@@ -18,13 +18,7 @@ def _options(function: Callable[..., Any], source: Any) -> dict[str, Any]:
     return {name: getattr(source, name) for name in names if hasattr(source, name)}
 
 
-def _layer_spec(args: Any, config: Any, vp_stage: int | None) -> Any:
-    if args.spec is not None:
-        return import_module(args.spec)
-    use_te = config.transformer_impl == "transformer_engine"
-    if config.num_moe_experts:
-        block = gpt_layer_specs.get_gpt_decoder_block_spec
-        return block(config, use_te, config.normalization, config.qk_l2_norm, vp_stage=vp_stage)
+def _one_layer_spec(config: Any) -> Any:
     build = {
         "transformer_engine": gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec,
         "inference_optimized": gpt_layer_specs.get_gpt_layer_with_inference_spec,
@@ -32,7 +26,32 @@ def _layer_spec(args: Any, config: Any, vp_stage: int | None) -> Any:
     }[config.transformer_impl]
     options = _options(build, config)
     options.pop("fp8", None)  # the parameter is deprecated; the layers read it from the config
+    if config.num_moe_experts:
+        options["num_experts"] = config.num_moe_experts
     return build(**options)
+
+
+def _decoder_spec(args: Any, config: Any, vp_stage: int | None) -> Any:
+    if args.spec is not None:
+        return import_module(args.spec)
+    use_te = config.transformer_impl == "transformer_engine"
+    if config.num_moe_experts:
+        block = gpt_layer_specs.get_gpt_decoder_block_spec
+        return block(config, use_te, config.normalization, config.qk_l2_norm, vp_stage=vp_stage)
+    return _one_layer_spec(config)
+
+
+def _mtp_spec(config: Any, decoder: Any, vp_stage: int | None) -> Any:
+    """Return the spec of this stage's multi-token prediction block, or None if it has none."""
+    if not config.mtp_num_layers:
+        return None
+    use_te = config.transformer_impl == "transformer_engine"
+    if getattr(decoder, "layer_specs", None) == []:  # the layout gives this stage no other layer
+        layer = _one_layer_spec(config)
+    else:
+        every_layer = gpt_layer_specs.get_gpt_decoder_layer_specs
+        layer = every_layer(config, use_te, config.normalization, config.qk_l2_norm)[-1]
+    return gpt_layer_specs.get_gpt_mtp_block_spec(config, layer, use_te, vp_stage=vp_stage)
 
 
 def build_model(config: Any = None, vp_stage: int | None = None, **placement: Any) -> GPTModel:
@@ -44,13 +63,15 @@ def build_model(config: Any = None, vp_stage: int | None = None, **placement: An
         "rotary_percent",
         "rotary_base",
     )
+    decoder = _decoder_spec(args, config, vp_stage)
     return GPTModel(
         config,
-        _layer_spec(args, config, vp_stage),
+        decoder,
         args.padded_vocab_size,
         args.max_position_embeddings,
         share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,
         rope_scaling=args.use_rope_scaling,
+        mtp_block_spec=_mtp_spec(config, decoder, vp_stage),
         vp_stage=vp_stage,
         **{name: getattr(args, name) for name in same_name},
         **placement,

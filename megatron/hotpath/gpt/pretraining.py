@@ -8,7 +8,6 @@ from megatron.core.enums import ModelType
 from megatron.training import (
     argument_utils,
     arguments,
-    get_args,
     global_vars,
     initialize,
     inprocess_restart,
@@ -19,6 +18,7 @@ from megatron.hotpath.base import console
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.gpt.datasets import build_datasets
 from megatron.hotpath.gpt.model import build_model
+from megatron.hotpath.gpt.stages import embedding_ranks
 from megatron.hotpath.gpt.step import forward_step
 
 # From Core 0.19 Megatron builds the model itself, from a config.
@@ -34,7 +34,6 @@ _NOT_IMPLEMENTED = [
     "--dynamic-context-parallel",
     "--hybrid-layer-pattern",
     "--hybrid-override-pattern",
-    "--mtp-num-layers",
     "--logits-load-dir",
     "--perform-rl-step",
     "--yaml-cfg",
@@ -74,11 +73,6 @@ def _refuse_before_validation(parser: argparse.ArgumentParser) -> argparse.Argum
     return parser
 
 
-def _embedding_ranks(stages: list[int]) -> list[int]:
-    tied = not get_args().untie_embeddings_and_output_weights
-    return sorted({stages[0], stages[-1] if tied else stages[0]})
-
-
 def run_config(args: Any) -> Any:
     """Build the config for `pretrain`, and do the start-up that this Core leaves to the script."""
     models = [argument_utils.gpt_config_from_args(args)] if _BUILDS_MODEL else []
@@ -108,6 +102,6 @@ def pretrain_gpt(started: float) -> None:
         model_type=ModelType.encoder_or_decoder,
         forward_step_func=forward_step,
         model_provider=None if _BUILDS_MODEL else build_model,
-        get_embedding_ranks=_embedding_ranks,
+        get_embedding_ranks=embedding_ranks,
         store=store,
     )

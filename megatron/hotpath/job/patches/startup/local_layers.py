@@ -12,7 +12,8 @@ from typing import Any
 
 from megatron.hotpath.base import console, settings
 from megatron.hotpath.base.errors import UsageError
-from megatron.hotpath.engine import Call, Patch
+from megatron.hotpath.base.wrapping import Function
+from megatron.hotpath.engine import Call, NotNeeded, Patch, Swap
 from megatron.hotpath.job.loops.megatron_lm import MEGATRON_LM, flags_in_use
 from megatron.hotpath.job.patches.startup import attention_memory
 from megatron.hotpath.job.patches.startup import patch as startup
@@ -88,10 +89,34 @@ def _validating(args: Any, call: Call) -> Iterator[None]:
         attention_memory.warn_if_large(args)
 
 
+def _with_mocked_classes(original: Function) -> Function:
+    """Let multi-token prediction ask for a layer's kind, as it does from Core 0.20.
+
+    Without Transformer Engine, the classes that it gives to `isinstance` are mocks.
+    """
+    if _have("transformer_engine.pytorch"):
+        raise NotNeeded("Transformer Engine is installed")
+
+    def is_inference_column_parallel_linear(module: Any) -> Any:
+        try:
+            return original(module)
+        except TypeError:
+            return False
+
+    return is_inference_column_parallel_linear
+
+
 PATCH = Patch(
     name="local-layers",
     reason="Megatron's defaults fail where Transformer Engine or Apex is not installed.",
-    swaps=(MEGATRON_LM.around_validation(_validating),),
+    swaps=(
+        MEGATRON_LM.around_validation(_validating),
+        Swap(
+            "megatron.core.tensor_parallel.inference_layers:is_inference_column_parallel_linear",
+            _with_mocked_classes,
+            optional=True,
+        ),
+    ),
     essential=True,
     on_install=_silence_fallback_warnings,
 )
