@@ -3,11 +3,13 @@
 import json
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
 from tests import jobs, venvs
+from tests.gpu_tests import gpu
 
 # An action -> the waits that CUDA's runtime sees in it.
 KNOWN_WAITS = {
@@ -118,3 +120,10 @@ def test_comparisons_answer_from_the_values(values):
     ones = torch.ones(3, device="cuda")
     for same in (torch.equal, torch.allclose):
         assert same(ones, ones * 1) and not same(ones, ones * 2)
+
+
+def test_fused_kernels_agree_with_plain_torch_on_packed_sequences(tmp_path):
+    gpu.need("engine", ranks=2)
+    script = Path(__file__).with_name("compare_kernels.py")
+    job = gpu.run(tmp_path, script=[script], layers="engine", ranks=2)
+    assert all(output.count(" agrees\n") == 9 for output in job.outputs)

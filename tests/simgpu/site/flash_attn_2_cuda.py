@@ -2,57 +2,124 @@
 
 These functions allocate what the real kernels allocate, which never includes the matrix of scores.
 flash-attn's own Python code calls them.
+
+As in the real kernels, the backward pass starts from the given output and log-sums. Context
+parallelism relies on that: it passes those of the whole sequence with one part of the keys.
 """
 
-import functools
+import itertools
+from typing import NamedTuple
 
 import torch
 from simulated import values
-from simulated.cpu_forms import floats
-from torch.nn.functional import scaled_dot_product_attention
 
 
-def _attend(seed, dropout, scale, causal, *qkv):
-    """Compute attention. `seed` gives the backward pass the same dropout as the forward pass."""
-    q, k, v = (tensor.transpose(1, 2) for tensor in floats(qkv))
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(int(seed[0]) if dropout else 0)
-        out = scaled_dot_product_attention(
-            q, k, v, None, dropout, causal, scale=scale, enable_gqa=True
-        )
-    return out.transpose(1, 2)
+class _Options(NamedTuple):
+    dropout: float
+    scale: float
+    causal: bool
+    is_plain: bool
 
 
-def fwd(q, k, v, out, alibi, dropout, scale, causal, left, right, softcap, *rest):
-    batch, length, heads, _ = q.shape
+def _options(alibi, dropout, scale, causal, left, right, softcap, *absent):
+    extras = any(item is not None for item in (alibi, *absent))
+    return _Options(dropout, scale, causal, not (extras or left >= 0 or right > 0 or softcap))
+
+
+def _sequences(bounds, by_query, by_key, log_sums):
+    """Yield each sequence's part of the tensors, with the heads first.
+
+    `bounds` holds the cumulative lengths of the queries and of the keys, if they are packed.
+    """
+    if bounds is None:
+        places = [(row, row, row) for row in range(len(log_sums))]
+    else:
+        spans = ([slice(*pair) for pair in itertools.pairwise(ends.tolist())] for ends in bounds)
+        places = [(q, k, (..., q)) for q, k in zip(*spans, strict=True)]
+    for q, k, sums in places:
+        parts = [tensor[q] for tensor in by_query] + [tensor[k] for tensor in by_key]
+        yield *(part.transpose(0, 1) for part in parts), log_sums[sums]
+
+
+def _for_each_query_head(q, *tensors):
+    return [tensor.float().repeat_interleave(len(q) // len(tensor), 0) for tensor in tensors]
+
+
+def _scores(options, generator, q, k):
+    """Return the masked scores, and the factor by which dropout multiplies each one's share."""
+    if not options.is_plain:
+        raise NotImplementedError("the simulated GPU has values for plain attention only")
+    scores = q.float() @ k.mT * options.scale
+    if options.causal:  # the last query sees the last key
+        queries, keys = scores.shape[1:]
+        scores += torch.full((queries, keys), -torch.inf).triu(1 + keys - queries)
+    if not options.dropout:
+        return scores, 1
+    kept = torch.rand(scores.shape, generator=generator) >= options.dropout
+    return scores, kept / (1 - options.dropout)
+
+
+def _generator(options, seed):
+    """Return a generator that gives the backward pass the same dropout as the forward pass."""
+    return torch.Generator().manual_seed(int(seed[0])) if options.dropout else None
+
+
+def _forward(options, bounds, q, k, v, sums_shape):
     out = torch.empty_like(q)
-    log_sums = q.new_empty((batch, heads, length), dtype=torch.float32)
+    log_sums = q.new_empty(sums_shape, dtype=torch.float32)
     seed = q.new_empty(2, dtype=torch.int64)
-    if dropout:
+    if options.dropout:
         seed.random_()
 
-    def compute(out, seed, *qkv):
-        if alibi is not None or left >= 0 or right > 0 or softcap:
-            raise NotImplementedError("the simulated GPU has values for plain attention only")
-        out.copy_(_attend(seed, dropout, scale, causal, *qkv))
+    def compute(seed, *tensors):
+        generator = _generator(options, seed)
+        for q, out, k, v, log_sums in _sequences(*tensors):
+            k, v = _for_each_query_head(q, k, v)
+            scores, kept = _scores(options, generator, q, k)
+            log_sums.copy_(scores.logsumexp(-1))
+            out.copy_((scores.softmax(-1) * kept) @ v)
 
-    values.kernel(compute, out, seed, q, k, v)
+    values.kernel(compute, seed, bounds, (q, out), (k, v), log_sums)
     return out, log_sums, q.new_empty(0), seed
 
 
-def bwd(grad, q, k, v, out, log_sums, dq, dk, dv, alibi, dropout, scale, causal, *rest):
+def _backward(options, bounds, seed, grad, q, k, v, out, log_sums, dq, dk, dv):
     row_sums = torch.empty_like(log_sums)
     # The real kernel holds these during the call: dq in float32, and dk and dv for each query head.
     scratch = [torch.empty_like(q, dtype=torch.float32)]
     scratch += [torch.empty_like(q), torch.empty_like(q)] if k.shape != q.shape else []
 
-    def compute(targets, grad, seed, *qkv):
-        forward = functools.partial(_attend, seed, dropout, scale, causal)
-        values.write_gradients(targets, forward, qkv, grad)
+    def compute(seed, *tensors):
+        generator = _generator(options, seed)
+        for grad, q, out, dq, k, v, dk, dv, log_sums in _sequences(*tensors):
+            grad, q, k, v = _for_each_query_head(q, grad, q, k, v)
+            scores, kept = _scores(options, generator, q, k)
+            shares = (scores - log_sums[..., None]).exp()
+            of_scores = shares * (grad @ v.mT * kept - (grad * out).sum(-1, keepdim=True))
+            of_scores *= options.scale
+            dq.copy_(of_scores @ k)
+            for target, by_head in ((dk, of_scores.mT @ q), (dv, (shares * kept).mT @ grad)):
+                target.copy_(by_head.unflatten(0, (len(target), -1)).sum(1))
 
-    values.kernel(compute, (dq, dk, dv), grad, rest[-1], q, k, v)
+    values.kernel(compute, seed, bounds, (grad, q, out, dq), (k, v, dk, dv), log_sums)
     return dq, dk, dv, row_sums
 
 
-def varlen_bwd(*args):  # Transformer Engine imports this name
-    raise NotImplementedError("the simulated GPU has no attention over packed sequences")
+def fwd(q, k, v, out, *rest):
+    batch, length, heads, _ = q.shape
+    return _forward(_options(*rest[:7]), None, q, k, v, (batch, heads, length))
+
+
+def bwd(*args):
+    return _backward(_options(*args[9:16]), None, args[-1], *args[:9])
+
+
+def varlen_fwd(q, k, v, out, q_ends, k_ends, used, left_padding, pages, alibi, *rest):
+    _, _, dropout, scale, _, *mask = rest[:9]
+    options = _options(alibi, dropout, scale, *mask, used, left_padding, pages)
+    return _forward(options, (q_ends, k_ends), q, k, v, (q.shape[1], len(q)))
+
+
+def varlen_bwd(*args):
+    alibi, _, _, dropout, scale, _, *mask = args[11:21]
+    return _backward(_options(alibi, dropout, scale, *mask), args[9:11], args[-1], *args[:9])

@@ -5,6 +5,7 @@ then gets CPU views of its result and arguments, and writes what the real kernel
 """
 
 import functools
+import itertools
 import sys
 
 import torch
@@ -190,9 +191,72 @@ def scaled_masked_softmax_backward(out, gradient, shares, scale):
     _store(out, (weighted - shares * weighted.sum(-1, keepdim=True)) * scale)
 
 
-def _rotated(x, angles, starts, layout, interleaved, lengths, context_ranks, context_rank):
-    plain = starts is None and lengths is None and not interleaved and context_ranks == 1
-    assert plain and layout.name == "NVTE_SBHD" and x.shape[-1] == angles.shape[-1], "not simulated"
+def _context_share(ends, ranks, rank):
+    """Return, for each packed sequence, the positions in it that a context-parallel rank holds."""
+    positions = [torch.arange(length) for length in ends.diff().tolist()]
+    if ranks == 1:
+        return positions
+    chunks = [rank, 2 * ranks - 1 - rank]
+    return [each.view(2 * ranks, len(each) // (2 * ranks))[chunks].flatten() for each in positions]
+
+
+def _half(ends, which):
+    """Return the indices of the first (0) or second (1) half of each packed sequence."""
+    spans = itertools.pairwise(ends.tolist())
+    return torch.cat([torch.arange(*span).tensor_split(2)[which] for span in spans])
+
+
+@_kernel
+def thd_get_partitioned_indices(out, ends, tokens, ranks, rank):
+    shares = zip(ends, _context_share(ends, ranks, rank), strict=False)
+    _store(out, torch.cat([start + positions for start, positions in shares]))
+
+
+@_kernel
+def thd_read_half_tensor(out, tensor, ends, which):
+    _store(out, tensor.index_select(-3, _half(ends, which)))
+
+
+@_kernel
+def thd_read_second_half_lse(out, log_sums, ends, packed, length):
+    assert packed, "not simulated"
+    _store(out, log_sums[:, _half(ends, 1)])
+
+
+@_kernel
+def thd_second_half_lse_correction(_, log_sums, of_step, ends, packed):
+    assert packed, "not simulated"
+    rows = _half(ends, 1)
+    log_sums[:, rows] = log_sums[:, rows].logaddexp(of_step)
+
+
+@_kernel
+def thd_out_correction(_, out, of_step, old_sums, sums, step_sums, ends, second_half, packed):
+    assert packed, "not simulated"
+    rows = _half(ends, 1) if second_half else slice(None)
+    old, new = (
+        (part - sums[:, rows]).exp().T[..., None] for part in (old_sums[:, rows], step_sums)
+    )
+    out[rows] = (out[rows] * old + of_step * new).to(out.dtype)
+
+
+@_kernel
+def thd_grad_correction(_, gradient, of_step, ends, *actions):
+    for which, action in enumerate(actions):
+        place = ..., _half(ends, which), slice(None), slice(None)
+        if action == "zero":
+            gradient[place] = 0
+        elif action != "none":
+            new = of_step[place] if of_step.shape == gradient.shape else of_step
+            gradient[place] = {"add": gradient[place] + new, "copy": new}[action]
+
+
+def _rotated(x, angles, starts, layout, interleaved, ends, context_ranks, context_rank):
+    assert starts is None and not interleaved and x.shape[-1] == angles.shape[-1], "not simulated"
+    if layout.name == "NVTE_THD":
+        angles = angles[torch.cat(_context_share(ends, context_ranks, context_rank)), 0]
+    else:
+        assert layout.name == "NVTE_SBHD" and context_ranks == 1, "not simulated"
     angles, (first, second) = angles[: len(x)], x.float().chunk(2, -1)
     return x * angles.cos() + torch.cat([-second, first], -1) * angles.sin()
 
