@@ -77,7 +77,8 @@ def refusal(folder, *flags, **options):
         (["--fp8-format", "hybrid"], "--hotpath-device cpu"),
         (["--transformer-impl", "transformer_engine"], "--hotpath-device cpu"),
         (["--cuda-graph-impl", "local"], "--hotpath-device cpu"),
-        (["--sft"], "-m megatron.hotpath.run"),
+        (["--sft"], "--hotpath-device cpu"),
+        (["--fim-data"], "-m megatron.hotpath.run"),
         (["--logits-load-dir", "teacher"], "-m megatron.hotpath.run"),
     ],
 )

@@ -55,7 +55,7 @@ def run(folder, *flags, layers="local", ranks=1, values=True, env=None, **option
     need(layers, ranks)
     env = _SETTINGS | (env or {})
     if layers == "local":
-        env["first"] = [without_libraries(folder)]
+        env["first"] = [without_libraries(folder), *env.get("first", ())]
     if simgpu.active():
         env["SIMGPU_VALUES"] = int(values)
     may_fork = simgpu.active() and forking.leaves_cuda_usable()  # a real driver might not survive

@@ -16,6 +16,7 @@ from megatron.training import (
 
 from megatron.hotpath.base import console
 from megatron.hotpath.base.errors import UsageError
+from megatron.hotpath.gpt import packing
 from megatron.hotpath.gpt.datasets import build_datasets
 from megatron.hotpath.gpt.model import build_model
 from megatron.hotpath.gpt.stages import embedding_ranks
@@ -25,9 +26,7 @@ from megatron.hotpath.gpt.step import forward_step
 _BUILDS_MODEL = hasattr(argument_utils, "gpt_config_from_args")
 
 _NOT_IMPLEMENTED = [
-    "--sft",
     "--fim-data",
-    "--dataloader-inter-document-masking",
     "--use-varlen-dataset",
     "--sequence-packing-scheduler",
     "--hybrid-context-parallel",
@@ -70,6 +69,8 @@ def _refuse_before_validation(parser: argparse.ArgumentParser) -> argparse.Argum
     _destinations.update({flag: known[flag].dest for flag in _NOT_IMPLEMENTED if flag in known})
     args, unknown = parser.parse_known_args()
     _refuse(_unimplemented(args) + [w for w in unknown if w.startswith(_MODELOPT_PREFIXES)])
+    if args.sft:  # its dataset has no mask, and asserts that none is asked for
+        parser.set_defaults(create_attention_mask_in_dataloader=False)
     return parser
 
 
@@ -95,6 +96,7 @@ def pretrain_gpt(started: float) -> None:
         _refuse_before_validation, args_defaults={"tokenizer_type": "GPT2BPETokenizer"}
     )
     _refuse(_unimplemented(args))  # --use-checkpoint-args can turn such a feature on
+    packing.check_flags(args)
 
     pretrain(
         run_config(args),

@@ -7,6 +7,8 @@ from megatron.core.transformer import multi_token_prediction as mtp
 from megatron.training import arguments, get_args
 from megatron.training.utils import is_first_or_last_pipeline_stage
 
+from megatron.hotpath.gpt.packing import packing_flag
+
 
 @functools.cache
 def _config() -> Any:
@@ -25,6 +27,11 @@ def holds_mtp(vp_stage: int | None) -> bool:
 def needs_tokens(vp_stage: int | None) -> bool:
     """Return whether this stage embeds tokens or computes a loss."""
     return bool(is_first_or_last_pipeline_stage(vp_stage)) or holds_mtp(vp_stage)
+
+
+def reads_data(vp_stage: int | None) -> bool:
+    """Return whether this stage reads the data. Every stage needs packed sequences' lengths."""
+    return needs_tokens(vp_stage) or bool(packing_flag(get_args()))
 
 
 def embedding_ranks(pipeline: list[int]) -> list[int]:

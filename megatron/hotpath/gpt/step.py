@@ -10,6 +10,7 @@ from megatron.core.utils import StragglerDetector, get_attr_wrapped_model
 from megatron.training import get_args, get_timers
 
 from megatron.hotpath.gpt.batch import get_batch
+from megatron.hotpath.gpt.packing import packed_params
 
 # The rerun state machine identifies a check in a checkpoint partly by its message. These messages
 # are the same as in upstream's script, so either script can finish a rerun that the other began.
@@ -52,11 +53,14 @@ def forward_step(
     timer.start()
     with _stragglers(bdata=True):
         batch = get_batch(loader, get_attr_wrapped_model(model, "vp_stage"))
+    options = {"labels": batch["labels"], "loss_mask": batch["loss_mask"]}
+    if batch["cu_seqlens"] is not None:
+        options["packed_seq_params"] = packed_params(batch)
     timer.stop()
 
     # The schedule that overlaps expert communication takes a plan of the forward pass, and runs it.
     run = model.build_schedule_plan if return_schedule_plan else model
     inputs = batch["tokens"], batch["position_ids"], batch["attention_mask"]
     with _stragglers:
-        output = run(*inputs, labels=batch["labels"], loss_mask=batch["loss_mask"])
+        output = run(*inputs, **options)
     return output, functools.partial(masked_loss, batch["loss_mask"])
