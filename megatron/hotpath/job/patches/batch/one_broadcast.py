@@ -5,16 +5,18 @@ would send or fill, and move them as one buffer of bytes. A large tensor, such a
 mask, goes by itself: the buffer would hold it a second time.
 """
 
-import inspect
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron.hotpath.base.wrapping import Function, shadowed
-from megatron.hotpath.engine import ITSELF, Patch, Swap
+from megatron.hotpath.base.wrapping import shadowed
+from megatron.hotpath.engine import ITSELF, Call, Patch, Swap
 
 # With one of these options, upstream reads one broadcast to size the next. Names vary by Core.
+# `packed-lengths` turns the first two off before we see them.
 _VARYING = ("is_sft", "has_cu_seqlens", "is_hybrid_cp", "dynamic_cp")
 _LARGE_BYTES = 1 << 20
 
@@ -28,35 +30,31 @@ def _broadcast_together(tensors: list[Tensor], source: int, group: Any, sending:
         torch._foreach_copy_(parts, buffer.split(sizes))
 
 
-def _replace(original: Function) -> Function:
-    names = list(inspect.signature(original).parameters)
+@contextlib.contextmanager
+def _gathering(call: Call) -> Iterator[None]:
+    given = call.arguments
+    if any(map(given.get, _VARYING)):
+        yield
+        return
+    group, broadcast = given.get("broadcast_group"), torch.distributed.broadcast
+    noted: list[Tensor] = []
 
-    def get_batch_on_this_tp_rank(*args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(names, args, strict=False)) | kwargs
-        if any(map(given.get, _VARYING)):
-            return original(*args, **kwargs)
-        group, broadcast = given.get("broadcast_group"), torch.distributed.broadcast
-        noted: list[Tensor] = []
+    def note(tensor: Tensor, *rest: Any, **options: Any) -> Any:
+        if options.get("group", ...) is group:
+            return noted.append(tensor)
+        return broadcast(tensor, *rest, **options)  # a call from another thread
 
-        def note(tensor: Tensor, *rest: Any, **options: Any) -> Any:
-            if options.get("group", ...) is group:
-                return noted.append(tensor)
-            return broadcast(tensor, *rest, **options)  # a call from another thread
+    with shadowed(torch.distributed, "broadcast", note):
+        yield
+    if not noted or torch.distributed.get_world_size(group) == 1:
+        return
 
-        with shadowed(torch.distributed, "broadcast", note):
-            batch = original(*args, **kwargs)
-        if not noted or torch.distributed.get_world_size(group) == 1:
-            return batch
-
-        source, sending = given["broadcast_src_rank"], given["tp_rank"] == 0
-        if small := [tensor for tensor in noted if tensor.nbytes <= _LARGE_BYTES]:
-            _broadcast_together(small, source, group, sending)
-        for tensor in noted:
-            if tensor.nbytes > _LARGE_BYTES:
-                broadcast(tensor, source, group=group)
-        return batch
-
-    return get_batch_on_this_tp_rank
+    source, sending = given["broadcast_src_rank"], given["tp_rank"] == 0
+    if small := [tensor for tensor in noted if tensor.nbytes <= _LARGE_BYTES]:
+        _broadcast_together(small, source, group, sending)
+    for tensor in noted:
+        if tensor.nbytes > _LARGE_BYTES:
+            broadcast(tensor, source, group=group)
 
 
 PATCH = Patch(
@@ -65,7 +63,7 @@ PATCH = Patch(
     swaps=(
         Swap(
             "megatron.core.utils:get_batch_on_this_tp_rank",
-            _replace,
+            hook=_gathering,
             parameters=("broadcast_src_rank", "broadcast_group", "tp_rank"),
             optional=True,
             stands_for=(ITSELF,),
