@@ -8,6 +8,7 @@ import sys
 _HOOKS = {
     "torch": "simulated:install",
     "transformer_engine.common": "simulated.engine_values:install",
+    "megatron.core.fusions.fused_row_copy": "simulated.row_copy_values:install",
     "megatron.core.fusions.fused_swiglu_triton": "simulated.swiglu_values:install",
     "megatron.core.transformer.moe.token_dispatcher": "simulated.no_values:route_evenly",
 }
