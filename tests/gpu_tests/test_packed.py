@@ -16,7 +16,9 @@ IN_BACKWARD = "torch.autograd.function.apply"
 HERE = Path(__file__).parent
 FLAGS = [*jobs.MODEL, *jobs.OVERLAP, "--bf16", "--swiglu", "--disable-bias-linear"]
 FLAGS += ["--position-embedding-type", "rope", "--mtp-num-layers", 1, "--num-layers", 1]
-FLAGS += ["--global-batch-size", 4, "--train-iters", 4, "--log-interval", 100]
+FLAGS += ["--global-batch-size", 4, "--train-iters", 5, "--log-interval", 100]
+# Megatron adds an evaluation's tokens to the FLOPs of the step that follows it.
+EVALUATION = ["--split", "75,25,0", "--eval-interval", 4, "--eval-iters", 1]
 
 
 @pytest.mark.parametrize(
@@ -28,11 +30,11 @@ def test_sft_has_stocks_numbers_and_waits_once(tmp_path, version, layout):
     options = {"script": HERE / "moving_boundary.py", "env": sft.environment(tmp_path)}
     options |= {"layers": "engine", "ranks": 2, "core_version": version}
     stock, patched = gpu.stock_and_patched(
-        tmp_path, *FLAGS, *sft.flags(tmp_path), *layout, **options
+        tmp_path, *FLAGS, *sft.flags(tmp_path), *EVALUATION, *layout, **options
     )
     assert jobs.numbers(patched) == jobs.numbers(stock)
     flops = [re.findall(r"FLOPs: (\S+)", job.output) for job in (stock, patched)]
-    assert flops[0] == flops[1] and len(set(flops[0])) == 4
+    assert flops[0] == flops[1] and len(set(flops[0])) == 5
     for before, after in zip(stock.steps, patched.steps, strict=True):
         assert before[2]["runtime_waits"] > 40
         # With context parallelism and flash attention, Transformer Engine's backward pass reads.
@@ -48,10 +50,19 @@ def test_a_peer_gets_stocks_batch_on_every_stage(tmp_path):
     assert [output.count("the same") for output in job.outputs] == [16, 16]
 
 
-def test_without_transformer_engine_it_is_refused_in_one_line(tmp_path):
-    job = gpu.run(tmp_path, *FLAGS, *sft.flags(tmp_path), check=False)
+@pytest.mark.parametrize(
+    ("layers", "flags", "advice"),
+    [
+        ("local", [], "--sft needs Transformer Engine"),
+        ("engine", ["--data-path", "gone.jsonl"], "'gone.jsonl' does not exist"),
+        ("engine", ["--tokenizer-type", "HuggingFaceTokenizer"], "SFTTokenizer"),
+    ],
+)
+def test_what_cannot_work_is_refused_in_one_line(tmp_path, layers, flags, advice):
+    options = {"layers": layers, "env": sft.environment(tmp_path), "check": False}
+    job = gpu.run(tmp_path, *FLAGS, *sft.flags(tmp_path), *flags, **options)
     assert job.codes == [2] and "Traceback" not in job.output
-    assert "--sft needs Transformer Engine" in job.output.splitlines()[-1]
+    assert advice in job.output.splitlines()[-1]
 
 
 def uploaded(number):

@@ -28,6 +28,22 @@ def sample_length(args: Any) -> int:
     return int((args.sft and getattr(args, "max_seq_length_per_sample", None)) or args.seq_length)
 
 
+def _sft_data_problem(args: Any) -> str:
+    if not args.mock_data:
+        if args.tokenizer_type != "SFTTokenizer":
+            return "needs --tokenizer-type SFTTokenizer, which applies the chat template"
+        if not importlib.util.find_spec("datasets"):
+            return "reads its data with Hugging Face's datasets: pip install datasets"
+    elif not hasattr(sft_dataset, "MockSFTDataset"):
+        return "has no --mock-data before Core 0.20"
+    elif args.tokenizer_type == "NullTokenizer":
+        if getattr(args, "null_tokenizer_pad_id", 0) < 0:
+            return "pads its mock samples, so it needs --null-tokenizer-pad-id 0"
+        if args.vocab_size < sample_length(args):
+            return "numbers its mock tokens by position, so --vocab-size must reach --seq-length"
+    return ""
+
+
 def _problem(args: Any) -> str:
     if settings.current.device == "cpu":
         return "needs Transformer Engine's attention on a GPU, so not --hotpath-device cpu"
@@ -35,18 +51,14 @@ def _problem(args: Any) -> str:
         return "needs Transformer Engine, since Megatron's local layers take no packed sequences"
     if args.micro_batch_size > 1 and not MERGES_SAMPLES:
         return "needs --micro-batch-size 1 on this Core"
+    if args.micro_batch_size > 1 and args.pipeline_model_parallel_size > 1:
+        # A stage would receive the samples side by side, and not as one packed sequence.
+        return "needs --micro-batch-size 1 with pipeline parallelism"
     if args.overlap_moe_expert_parallel_comm:
         return "is not implemented with --overlap-moe-expert-parallel-comm"
     if getattr(args, "log_packed_sequence_stats", False):
         return "is not implemented with --log-packed-sequence-stats"
-    if args.sft and args.mock_data and not hasattr(sft_dataset, "MockSFTDataset"):
-        return "has no --mock-data before Core 0.20"
-    if args.sft and not args.mock_data:
-        if args.tokenizer_type != "SFTTokenizer":
-            return "needs --tokenizer-type SFTTokenizer, which applies the chat template"
-        if not importlib.util.find_spec("datasets"):
-            return "reads its data with Hugging Face's datasets: pip install datasets"
-    return ""
+    return _sft_data_problem(args) if args.sft else ""
 
 
 def check_flags(args: Any) -> None:
