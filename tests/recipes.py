@@ -12,6 +12,12 @@ def tiny():
     return dict(word.split("=") for word in words if word != "export")
 
 
+def training_flags(folder, script, **variables):
+    """Return the flags that a recipe gives to Megatron."""
+    words = torchrun_arguments(folder, script, **variables)
+    return words[words.index("megatron.hotpath.gpt") + 1 :]
+
+
 def recorder(log, then=""):
     """A program that adds its arguments to `log`, one a line."""
     return f"#!/bin/bash\nprintf '%s\\n' \"$@\" >> {shlex.quote(str(log))}\n{then}\n"
