@@ -13,11 +13,17 @@ from tests import bridge, jobs, venvs
 
 # The first Core that has each. Every other name must be in all of them.
 SINCE = {"_get_samples_seen_in_iteration": (0, 20), "get_run_config": (0, 20)}
-FROM_0_18 = {"_ParamAndGradBucketGroup._post_param_sync", "get_batch_on_this_tp_rank"}  # in Core
+SINCE |= {"consume_seqlen_stats_in_iteration": (0, 18)}
+IN_CORE_SINCE = {
+    "_ParamAndGradBucketGroup._post_param_sync": (0, 18),
+    "get_batch_on_this_tp_rank": (0, 18),
+    "flatten_batch_for_packed_sequences": (0, 19),
+    "is_inference_column_parallel_linear": (0, 20),
+}
 
 
-def not_yet_in(version):
-    return {name for name, since in SINCE.items() if release(version) < since}
+def not_yet_in(version, names=SINCE):
+    return {name for name, since in names.items() if release(version) < since}
 
 
 def test_the_cores_that_we_test_are_those_that_we_claim():
@@ -36,7 +42,7 @@ def test_swap_targets(version):
         sys.executable, Path(__file__).with_name("list_targets.py"), *packages, env=env
     )
     lacking = set(json.loads(done.stdout.splitlines()[-1]))
-    in_core = FROM_0_18 if release(version) < (0, 18) else set()
+    in_core = not_yet_in(version, IN_CORE_SINCE)
     assert lacking == in_core | (not_yet_in(version) if has_loop else set())
 
 

@@ -15,6 +15,11 @@ from tests import jobs, venvs
 pytestmark = pytest.mark.slow
 
 SEED = 20_26
+# A swap that only older Cores need guards nothing in the installed one.
+NOT_NEEDED = {
+    f"megatron.core.models.common.embeddings.rope_utils:{name}"
+    for name in ("_apply_rotary_pos_emb_thd", "_get_thd_freqs_on_this_cp_rank")
+}
 SURVEY = ("-m", "megatron.hotpath", "patches", "--json")
 
 _spec = importlib.util.spec_from_file_location("tool", jobs.ROOT / "tools/fingerprints.py")
@@ -25,7 +30,11 @@ def patches_by_function():
     found = collections.defaultdict(set)
     for patch in catalog.PATCHES:
         for name in (name for swap in patch.swaps for name in swap.stood_for):
-            if not patch.opt_in and any(tool.definitions(venvs.SITE, name)):
+            if (
+                not patch.opt_in
+                and name not in NOT_NEEDED
+                and any(tool.definitions(venvs.SITE, name))
+            ):
                 found[name].add(patch.name)
     return found
 
