@@ -12,6 +12,8 @@ from megatron.hotpath.job.patches.batch import (
     causal_mask,
     config_cache,
     one_broadcast,
+    packed_flops,
+    packed_lengths,
     random_reads,
 )
 from megatron.hotpath.job.patches.checks import call_info, deferred_checks, graph_checks
@@ -53,6 +55,8 @@ PATCHES = (
     pipeline_waits.PATCH,
     causal_mask.PATCH,
     one_broadcast.PATCH,
+    packed_lengths.PATCH,
+    packed_flops.PATCH,
     stack_room.PATCH,
     ddp_stream.PATCH,
     param_hooks.PATCH,

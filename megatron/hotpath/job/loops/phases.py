@@ -50,6 +50,10 @@ def _marking(target: str, phase: Phase, provides: str = "") -> Swap:
     return Swap(target, replace, provides=provides)
 
 
+def _fetching(call: Call) -> AbstractContextManager[None] | None:
+    return None if Phase.DATA in phases.stack else phases.during(Phase.DATA)
+
+
 def _gate(call: Call) -> AbstractContextManager[None] | None:
     opens_the_step = call.args[0].state is call.module.RerunState.NOT_RUNNING_YET
     return None if opens_the_step else phases.during(Phase.GATE)
@@ -167,7 +171,7 @@ PATCH = Patch(
             provides="phases in a CUDA graph of the whole iteration",
         ),
         _marking(f"{_FINALIZE}:finalize_model_grads", Phase.GRAD_SYNC),
-        _marking(f"{_RERUN}:RerunDataIterator.__next__", Phase.DATA),
+        Swap(f"{_RERUN}:RerunDataIterator.__next__", hook=_fetching),
         Swap(
             f"{_RERUN}:RerunStateMachine.should_run_forward_backward",
             hook=_gate,

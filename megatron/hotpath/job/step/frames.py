@@ -141,6 +141,16 @@ def mentions(function: Any, name: str) -> bool:
     return code is not None and name in code.co_names
 
 
+def forward_step_mentions(names: frozenset[str]) -> bool:
+    """Return whether the script's code between Megatron's schedule and here uses such a name."""
+    for name, frame in _outwards(sys._getframe(1)):
+        if name.startswith(("megatron.core.pipeline_parallel.", "megatron.training.training:")):
+            break
+        if not name.startswith(_OURS) and not names.isdisjoint(frame.f_code.co_names):
+            return True
+    return False
+
+
 @contextlib.contextmanager
 def explaining_waits(reason: str) -> Iterator[None]:
     """Have the audit print this reason beside any wait for the GPU in the block."""
