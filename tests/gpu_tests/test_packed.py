@@ -107,3 +107,29 @@ def test_a_script_that_writes_where_torch_does_not_count_reads_the_gpu(inside_a_
         return tensor.item()
 
     assert inside_a_step(script) == 6
+
+
+def write_unseen(tensor):
+    tensor.data.add_(1)
+
+
+def pass_the_gate():
+    with host_copies.checked_by_the_gate():
+        pass
+
+
+def test_a_hidden_write_in_the_first_step_turns_the_copies_off(inside_a_step):
+    for _ in range(2):
+        write_unseen(tensor := inside_a_step(uploaded, 5))
+        assert tensor.item() == 6
+        pass_the_gate()
+
+
+def test_a_hidden_write_that_begins_later_stops_the_job_at_the_gate(inside_a_step):
+    for _ in range(2):
+        assert inside_a_step(uploaded, 5).item() == 5
+        pass_the_gate()
+    write_unseen(tensor := inside_a_step(uploaded, 5))
+    tensor.item()
+    with pytest.raises(RuntimeError, match="--hotpath-disable packed-lengths"):
+        pass_the_gate()

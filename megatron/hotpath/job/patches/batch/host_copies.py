@@ -4,24 +4,29 @@ The tensors stay plain `torch.Tensor`s. A script calls `cuda()` and `item()` its
 few tensors concerned methods of their own, and take those away a few microbatches later.
 
 A copy is good only until the tensor or one of its views is changed, which torch counts in
-`_version`. Torch does not count a write through `.data`, a raw pointer or a collective, so
-`script_may_write_unseen` looks for those in the script's code.
+`_version`. Torch does not count a write through `.data`, a raw pointer or a collective. Three
+things guard against those: we look for them in the script's forward step, we compare each copy with
+the GPU whenever it is used in the first step, and from then on we compare at the gate.
 """
 
 import collections
+import contextlib
+import enum
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from megatron.hotpath.job.step import frames
+from megatron.hotpath.job.step import frames, lazy
 
 _UNCOUNTED_WRITES = frozenset(
     {"data", "data_ptr", "untyped_storage", "broadcast", "all_reduce", "recv", "irecv", "scatter"}
 )
 _COPIERS = ("__reduce_ex__", "__deepcopy__")
+_MOST_USED = 4096  # an evaluation has no gate
 _MOST_WITH_METHODS = 32  # a microbatch needs at most six
 
 
@@ -31,6 +36,14 @@ class _Copy(NamedTuple):
     address: int
 
 
+class _Trust(enum.Enum):
+    ON_TRIAL = enum.auto()
+    TRUSTED = enum.auto()
+    LOST = enum.auto()
+
+
+_trust = _Trust.ON_TRIAL
+_used: dict[int, tuple[Tensor, _Copy]] = {}  # since the last gate, by the tensor's id
 _copies: Any = WeakIdKeyDictionary()  # by the tensor on the GPU
 # Each tensor that has methods of ours, and their names. It and they refer to each other.
 _with_methods: collections.deque[tuple[Tensor, tuple[str, ...]]] = collections.deque()
@@ -77,15 +90,48 @@ def on_host(tensor: Any) -> Tensor | None:
 
     The caller must not change the result.
     """
-    if type(tensor) is not Tensor:
+    global _trust
+    if type(tensor) is not Tensor or _trust is _Trust.LOST:
         return None
     base = tensor if tensor._base is None else tensor._base
     copy = _copies.get(base)
-    if copy is None or copy.version != base._version or copy.values.dtype != tensor.dtype:
+    if copy is None or copy.values.dtype != tensor.dtype or not _seems_current(tensor, copy):
         return None
-    if tensor.untyped_storage().data_ptr() != copy.address:  # its `.data` was reassigned
+    if _trust is _Trust.ON_TRIAL and not torch.equal(base.cpu(), copy.values):
+        _trust = _Trust.LOST
         return None
+    if len(_used) >= _MOST_USED:
+        del _used[next(iter(_used))]
+    _used[id(base)] = base, copy
     return copy.values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _seems_current(tensor: Tensor, copy: _Copy) -> bool:
+    reassigned = tensor.untyped_storage().data_ptr() != copy.address  # through its `.data`
+    return copy.version == tensor._version and not reassigned
+
+
+@contextlib.contextmanager
+def checked_by_the_gate() -> Iterator[None]:
+    """Compare the copies that this step has used with the GPU, in the block's read."""
+    global _trust
+    used = [pair for pair in _used.values() if _seems_current(*pair)]
+    _used.clear()
+    if not used:
+        yield
+        return
+    expected = upload(torch.cat([copy.values.flatten() for _, copy in used]), remember=False)
+    found = torch.cat([tensor.flatten() for tensor, _ in used])
+    differs = lazy.LazyScalar((found != expected).any())
+    yield
+    if _trust is _Trust.ON_TRIAL:
+        _trust = _Trust.LOST if differs else _Trust.TRUSTED
+    elif _trust is _Trust.TRUSTED and differs:
+        raise RuntimeError(
+            "Stopping before the update: this step may have used stale lengths, because the script "
+            "has begun to change cu_seqlens or max_seqlen through .data, a pointer or a "
+            "collective. Run it with --hotpath-disable packed-lengths."
+        )
 
 
 def upload(values: Tensor, remember: bool = True) -> Tensor:
@@ -114,6 +160,9 @@ def watch_upload(source: Any) -> None:
 
 
 def clear() -> None:
+    global _trust
+    _trust = _Trust.ON_TRIAL
+    _used.clear()
     _copies.clear()
     while _with_methods:
         _remove_methods(*_with_methods.pop())

@@ -30,6 +30,11 @@ def _loading(call: Call) -> Iterator[None]:
             host_copies.watch_upload(call.result.get(key))
 
 
+def _gate(call: Call) -> contextlib.AbstractContextManager[None] | None:
+    after_the_passes = call.args[0].state is call.module.RerunState.INITIAL_RUN
+    return host_copies.checked_by_the_gate() if after_the_passes else None
+
+
 def _flatten(original: Function) -> Function:
     def flatten_batch_for_packed_sequences(batch: dict[str, Any]) -> Any:
         known = {key: host_copies.on_host(batch[key]) for key in KEYS if batch.get(key) is not None}
@@ -100,6 +105,11 @@ PATCH = Patch(
     reason="The lengths of packed sequences are uploaded, and then read back many times.",
     swaps=(
         Swap("megatron.core.rerun_state_machine:RerunDataIterator.__next__", hook=_loading),
+        Swap(
+            "megatron.core.rerun_state_machine:RerunStateMachine.should_run_forward_backward",
+            hook=_gate,
+            needs=("RerunState",),
+        ),
         Swap(
             "megatron.core.utils:get_batch_on_this_tp_rank",
             hook=peer_lengths.share,
