@@ -3,6 +3,7 @@ RANKS ?= 1
 BIN := .venv/bin
 # Runs a command on a real GPU if there is one, and else on the simulated one.
 ON_A_GPU := $(BIN)/python -m tests.simgpu --unless-real --engine
+CORES := --cores 0.21.0 0.19.2
 # Whole files, so that the jobs behind a module's fixtures run once.
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
@@ -37,8 +38,10 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 benchmark: .venv/installed
-	$(ON_A_GPU) --rank-0-of 8 $(BIN)/python tools/benchmarks/step.py \
-		--cores 0.21.0 0.19.2 --layers engine local --cases eager graphs pipeline 8b
+	$(ON_A_GPU) $(BIN)/python tools/benchmarks/waits.py $(CORES)
+	$(ON_A_GPU) --rank-0-of 8 $(BIN)/python tools/benchmarks/step.py $(CORES) \
+		--layers engine local --cases production eager deepseek graphs pipeline 8b
+	$(ON_A_GPU) --rank-0-of 8 $(BIN)/python tools/benchmarks/own_cost.py $(CORES)
 
 .venv/installed: pyproject.toml constraints.txt
 	PYTHON="$(PYTHON)" tools/make_venv.sh
