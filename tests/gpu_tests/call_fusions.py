@@ -5,6 +5,7 @@ The simulated GPU cannot compute Triton's kernels. There the values are from the
 
 import sys
 import zlib
+from types import SimpleNamespace
 
 import torch
 
@@ -14,6 +15,7 @@ from tests import simgpu
 hotpath.install()
 
 from megatron.core.fusions import fused_bias_dropout, fused_bias_gelu  # noqa: E402
+from megatron.core.transformer.moe.router import TopKRouter  # noqa: E402
 
 entered = []
 
@@ -37,3 +39,18 @@ with torch.autograd.set_multithreading_enabled(False):  # so that `note` sees ba
         results = (t.detach().cpu().numpy().tobytes() for t in (y, x.grad, bias.grad))
         print("result", *map(zlib.crc32, results))
 print("entered Dynamo", len(entered), "times")
+
+# The calls that hotpath runs uncompiled.
+x, residual = (torch.randn(64, 2, 32, device=device).bfloat16().requires_grad_() for _ in range(2))
+counter = torch.zeros(32, dtype=torch.int64, device=device)
+router = SimpleNamespace(enable_expert_bias=True, local_tokens_per_expert=counter)
+entered.clear()
+sys.setprofile(note)
+y = fused_bias_dropout.bias_dropout_add_fused_train((x, None), residual, 0.0)
+TopKRouter._apply_expert_bias(router, x.detach().flatten(0, 1) > 0)
+sys.setprofile(None)
+gradients = torch.autograd.grad(y, (x, residual), torch.randn_like(y.mT.contiguous()).mT)
+print("result", [gradient.stride() for gradient in gradients])
+results = y, *gradients, counter, torch.rand(4, device=device)
+print("result", *(zlib.crc32(t.detach().float().cpu().numpy().tobytes()) for t in results))
+print("of two plain sums,", len(entered), "entered Dynamo")

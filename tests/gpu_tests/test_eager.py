@@ -1,14 +1,17 @@
 """The patches that spare the host work and need a GPU, against the code that they stand in for."""
 
+import copy
 import itertools
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
-from megatron.hotpath.job.patches.eager import qkv_layout, rng_fork
+from megatron.hotpath.job.patches.eager import flash_calls, norm_fusers, qkv_layout, rng_fork
 from tests import jobs, venvs
 from tests.gpu_tests import gpu
 
@@ -89,6 +92,71 @@ def test_a_remembered_layout_is_transformer_engines_own():
     assert len({name for name, *_ in stock}) == 8
 
 
+@pytest.mark.parametrize("kind", ["RMSNorm", "LayerNorm"])
+def test_a_norm_with_a_kept_fuser_gives_transformer_engines_bits(values, kind):
+    gpu.need("engine")
+    from transformer_engine import pytorch as engine
+    from transformer_engine.pytorch.ops import fuser
+
+    def passes(forward):
+        """Results and gradients, as the mode, the recipe and the weight change between calls."""
+        torch.manual_seed(0)
+        norm, seen, pending = getattr(engine, kind)(32, device="cuda"), [], []
+
+        def call(norm, needs_gradient=True):
+            x = torch.randn(16, 32, device="cuda", requires_grad=needs_gradient)
+            y = forward(norm, x)
+            seen.append((y.tolist(), y.requires_grad))
+            if y.requires_grad:
+                pending.append((y, [norm.weight, x][: 1 + needs_gradient]))
+
+        call(norm), call(norm, needs_gradient=False)
+        for mode in (torch.no_grad(), torch.inference_mode(), engine.autocast()):
+            with mode:
+                call(norm)
+            call(norm)
+        norm.weight = torch.nn.Parameter(torch.randn(32, device="cuda"))
+        call(norm), call(twin := copy.copy(norm))
+        twin.eps = 1.0
+        call(twin)
+        for y, inputs in pending:
+            seen.append([each.tolist() for each in torch.autograd.grad(y.square().sum(), inputs)])
+        return seen
+
+    stock = engine.ops.BasicOperation.forward
+    with torch.autograd.set_multithreading_enabled(False):
+        expected = passes(stock)
+        with mock.patch.object(fuser, "OperationFuser", wraps=fuser.OperationFuser) as built:
+            assert passes(norm_fusers.PATCH.swaps[0].replace(stock)) == expected
+    assert built.call_count == 3
+
+
+def test_flash_attn_gets_the_same_calls_and_a_watched_one_stays_an_operator():
+    flash = pytest.importorskip("flash_attn.flash_attn_interface")
+    q, k, v = (torch.zeros(2, 16, 4, 32, device="cuda").bfloat16().requires_grad_() for _ in "qkv")
+
+    def kernel_calls():
+        def described(each):
+            return (each.shape, each.stride(), each.dtype) if torch.is_tensor(each) else each
+
+        with mock.patch.object(flash, "flash_attn_gpu", wraps=flash.flash_attn_gpu) as kernels:
+            out = flash.flash_attn_func(q, k, v, dropout_p=0.1, causal=True)
+            results = out, *torch.autograd.grad(out, (q, k, v), torch.ones_like(out))
+        calls = [(name, *map(described, args)) for name, args, _ in kernels.mock_calls]
+        return calls, [described(result) for result in results]
+
+    stock, operators, ours = kernel_calls(), mock.Mock(), {}
+    for swap in flash_calls.PATCH.swaps:
+        operator = getattr(flash, swap.qualname)
+        operators.attach_mock(watched := mock.Mock(side_effect=operator), swap.qualname)
+        watched._qualified_op_name = operator._qualified_op_name
+        ours[swap.qualname] = swap.replace(watched, flash)
+    with mock.patch.multiple(flash, **ours):
+        assert kernel_calls() == stock and len(stock[0]) == 2 and not operators.mock_calls
+        with FlopCounterMode(display=False):
+            assert kernel_calls() == stock and len(operators.mock_calls) == 2
+
+
 def test_compiled_fusions_give_stocks_bits_without_entering_dynamo(tmp_path):
     script = [Path(__file__).with_name("call_fusions.py")]
     stock, patched = (
@@ -98,6 +166,7 @@ def test_compiled_fusions_give_stocks_bits_without_entering_dynamo(tmp_path):
     results = [[line for line in out.splitlines() if "result" in line] for out in (stock, patched)]
     assert results[0] == results[1] and len(results[0]) >= 3
     assert "entered Dynamo 9 times" in stock and "entered Dynamo 3 times" in patched
+    assert "sums, 2 entered Dynamo" in stock and "sums, 0 entered Dynamo" in patched
 
 
 MASKS = """

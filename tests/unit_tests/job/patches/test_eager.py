@@ -38,6 +38,8 @@ def rotated(rotate, batch, dtype, width=16, **options):
         {"width": 8},
         {"multi_latent_attention": False},  # as Core 0.18 calls it
         {"mla_rotary_interleaved": True},
+        {"mla_rotary_interleaved": True, "mscale": 1.3},
+        {"mla_rotary_interleaved": True, "rotary_interleaved": True},
     ],
     ids=str,
 )
@@ -51,7 +53,11 @@ def test_rope_gives_stocks_bits(megatron_with, options):
             assert rotated(ours, *case, **options) == rotated(ours.__wrapped__, *case, **options)
         with mock.patch.object(torch, "cos", wraps=torch.cos) as cos:
             rotated(ours, 1, torch.float32, **options)
-        assert cos.call_count == (3 if options.keys() & {"width", "mla_rotary_interleaved"} else 2)
+        is_stocks = "width" in options or set(options) >= {
+            "mla_rotary_interleaved",
+            "rotary_interleaved",
+        }
+        assert cos.call_count == (3 if is_stocks else 2)
 
 
 def test_rope_tables_survive_inference_mode_and_a_write_through_data(megatron_with):

@@ -6,6 +6,9 @@ passed. If the next call is alike by torch's own guards, we run that same graph 
 
 Only the last call is remembered, since Dynamo also tries its last graph first. Any other call goes
 through Dynamo, so the graph that runs is always the one that would have.
+
+With no bias and no dropout, as in most recent models, the fusion is one addition. That rounds the
+same way compiled or not, so we run upstream's function uncompiled.
 """
 
 import contextlib
@@ -21,8 +24,9 @@ from torch.compiler import is_compiling
 from megatron.hotpath.base.wrapping import Function
 from megatron.hotpath.engine import CannotApply, NotNeeded, Patch, Swap
 
+_DROPOUT_ADD = "bias_dropout_add_fused_train"
 _FUSIONS = {
-    "fused_bias_dropout": ["bias_dropout_add_fused_train"],
+    "fused_bias_dropout": [_DROPOUT_ADD],
     "fused_bias_gelu": ["bias_gelu", "bias_gelu_back"],
     "fused_bias_geglu": ["geglu", "geglu_back", "bias_geglu", "bias_geglu_back"],
     "fused_bias_swiglu": ["swiglu", "swiglu_back", "bias_swiglu", "bias_swiglu_back"],
@@ -130,6 +134,35 @@ def direct(function: Function, compiler: Function) -> Function:
     return fusion
 
 
+def _only_adds(args: tuple[Any, ...]) -> bool:
+    """Return whether a bias-dropout-add has no bias, no dropout, and two tensors that are alike."""
+    match args:
+        case ((Tensor() as x, None), Tensor() as residual, float(0) | int(0)):
+            alike = x.dtype is residual.dtype and x.shape == residual.shape
+            return alike and x.is_contiguous() and residual.is_contiguous()
+    return False
+
+
+def _contiguous(gradients: tuple[Tensor | None]) -> tuple[Tensor] | None:
+    return None if gradients[0] is None else (gradients[0].contiguous(),)
+
+
+def _adding_eagerly(function: Function, fusion: Function) -> Function:
+    """Return `fusion`, a bias-dropout-add, but with `function` for the calls that only add."""
+
+    @functools.wraps(function)
+    def bias_dropout_add(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or not _only_adds(args):
+            return fusion(*args, **kwargs)
+        result = function(*args, **kwargs)
+        if node := result.grad_fn:
+            # As a compiled backward does. A gradient's strides can choose the next GEMM's kernel.
+            node.register_prehook(_contiguous)
+        return result
+
+    return bias_dropout_add
+
+
 def _replace(original: Any, module: ModuleType) -> Function:
     if not hasattr(original, "_torchdynamo_orig_callable"):
         raise NotNeeded("torch.compile is off")
@@ -138,7 +171,9 @@ def _replace(original: Any, module: ModuleType) -> Function:
     probe = [torch.empty(0, device="cpu")]
     _is_ordinary(probe)  # these two raise now if torch's private APIs have changed
     _Shortcut((print, probe, probe), probe, [], probe[0])
-    return direct(original._torchdynamo_orig_callable, torch._dynamo.lookup_backend("inductor"))
+    function = original._torchdynamo_orig_callable
+    fusion = direct(function, torch._dynamo.lookup_backend("inductor"))
+    return _adding_eagerly(function, fusion) if function.__name__ == _DROPOUT_ADD else fusion
 
 
 PATCH = Patch(
