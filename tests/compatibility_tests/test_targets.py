@@ -20,6 +20,7 @@ IN_CORE_SINCE = {
     "flatten_batch_for_packed_sequences": (0, 19),
     "is_inference_column_parallel_linear": (0, 20),
 }
+SITES_SINCE = SINCE | {"check_moe_overflow": (0, 18)}
 
 
 def not_yet_in(version, names=SINCE):
@@ -59,7 +60,7 @@ def test_known_sites(version):
     roots = [jobs.core(version), venvs.SITE / "tensorboard", jobs.ROOT / "megatron"]
     for site in SITES:
         found = functions_in(roots, site.files)
-        expected = bool(set(site.functions) - not_yet_in(version))
+        expected = bool(set(site.functions) - not_yet_in(version, SITES_SINCE))
         assert bool(found.intersection(site.functions)) == expected, site.functions
 
 

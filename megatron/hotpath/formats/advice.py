@@ -8,3 +8,11 @@ EXPANDABLE_SEGMENTS = (
     "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True "
     "(and NCCL_GRAPH_REGISTER=0 if you use Transformer Engine's CUDA graphs)"
 )
+PADDED_EXPERTS = (
+    "--moe-token-dispatcher-type alltoall --moe-expert-capacity-factor 1.0 "
+    "--moe-pad-expert-input-to-capacity"
+)
+RANK_CAPACITY = (
+    "--moe-token-dispatcher-type flex --moe-flex-dispatcher-backend hybridep --moe-grouped-gemm "
+    "--use-transformer-engine-op-fuser --moe-expert-rank-capacity-factor 1.5"
+)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from megatron.hotpath.formats.advice import ASYNC_SAVE
+from megatron.hotpath.formats.advice import ASYNC_SAVE, PADDED_EXPERTS, RANK_CAPACITY
 from megatron.hotpath.formats.frames import OUR_THREAD
 
 Cause = Literal["file_io", "host_sync"]
@@ -38,6 +38,12 @@ _RERUN = ("rerun_state_machine.py",)
 _TRAINING = ("training/training.py", "bridge/training/train.py")
 _BRIDGE_UTILS = "bridge/training/utils/train_utils.py"
 _OURS = "/".join(__name__.split(".")[:2]) + "/"
+_FIXED_SIZES = (
+    f"No patch can remove that, but fixed sizes do. {PADDED_EXPERTS} drops each expert's tokens "
+    "over its capacity, which changes the loss, and computes on padding. From Core 0.18, with "
+    f"HybridEP installed, {RANK_CAPACITY} waits only at the end of the backward pass, and repeats "
+    "a step that overflows. docs/timing.md compares them."
+)
 
 SITES = (
     KnownSite(
@@ -190,6 +196,49 @@ SITES = (
         None,
         "--hotpath-enable pipeline-waits removes that, but has not run on real GPUs. An "
         "interleaved pipeline (--num-layers-per-virtual-pipeline-stage) does not batch them.",
+    ),
+    KnownSite(
+        "host_sync",
+        ("moe/token_dispatcher.py",),
+        ("_maybe_dtoh_and_synchronize",),
+        "The all-to-all dispatcher reads how many tokens go to each expert, to size its buffers, "
+        "once for each expert layer and microbatch.",
+        None,
+        _FIXED_SIZES,
+    ),
+    KnownSite(
+        "host_sync",
+        ("moe/token_dispatcher.py",),
+        ("dispatch_postprocess",),
+        "The all-gather dispatcher reads how many tokens go to each expert, to size its buffers, "
+        "once for each expert layer and microbatch (twice without the `gathered-probs` patch).",
+        None,
+        _FIXED_SIZES,
+        direct=True,
+    ),
+    KnownSite(
+        "host_sync",
+        ("moe/fused_a2a.py",),
+        ("fused_dispatch", "hybrid_ep_dispatch"),
+        "The flex dispatcher waits to learn how many tokens arrive, to size its buffers.",
+        None,
+        _FIXED_SIZES,
+    ),
+    KnownSite(
+        "host_sync",
+        ("moe/paged_stash.py",),
+        ("check_moe_overflow",),
+        "With --moe-expert-rank-capacity-factor, the ranks agree whether a buffer overflowed.",
+        None,
+        "Nothing to do: these reads replace one in each expert layer and microbatch.",
+    ),
+    KnownSite(
+        "host_sync",
+        ("moe/moe_utils.py",),
+        ("sinkhorn",),
+        "Sinkhorn routing reads its error after each iteration, to decide whether to stop.",
+        None,
+        "Only another --moe-router-load-balancing-type avoids that, and it changes the loss.",
     ),
 )
 

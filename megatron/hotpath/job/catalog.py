@@ -18,7 +18,9 @@ from megatron.hotpath.job.patches.batch import (
 )
 from megatron.hotpath.job.patches.checks import call_info, deferred_checks, graph_checks
 from megatron.hotpath.job.patches.eager import (
+    flash_calls,
     fusions,
+    norm_fusers,
     param_hooks,
     qkv_layout,
     rng_fork,
@@ -26,6 +28,7 @@ from megatron.hotpath.job.patches.eager import (
     stack_room,
     steady_gc,
 )
+from megatron.hotpath.job.patches.moe import chunk_sort, expert_counts, gathered_probs
 from megatron.hotpath.job.patches.startup import dataset_helpers, local_layers, optimizer_resume
 from megatron.hotpath.job.patches.startup import patch as startup
 from megatron.hotpath.job.patches.waits import (
@@ -63,6 +66,11 @@ PATCHES = (
     fusions.PATCH,
     rng_fork.PATCH,
     qkv_layout.PATCH,
+    flash_calls.PATCH,
+    norm_fusers.PATCH,
+    gathered_probs.PATCH,
+    chunk_sort.PATCH,
+    expert_counts.PATCH,
     timers.PATCH,
     phases.PATCH,
     # These build on the phases.

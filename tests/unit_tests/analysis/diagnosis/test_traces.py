@@ -57,6 +57,10 @@ def test_a_wait_costs_the_idle_time_after_it_and_not_its_length(tmp_path, capsys
         ("rerun_state_machine.py(9): should_run_forward_backward", 500, None),
         ("p2p_communication.py(9): _communicate", 500, None),
         ("p2p_communication.py(9): _communicate", 30_000, "pipeline-waits"),
+        ("moe/token_dispatcher.py(9): _maybe_dtoh_and_synchronize", 500, None),
+        ("moe/token_dispatcher.py(9): _maybe_dtoh_and_synchronize", 30_000, "changes the loss"),
+        ("moe/token_dispatcher.py(9): dispatch_postprocess", 30_000, "capacity-factor"),
+        ("moe/fused_a2a.py(9): hybrid_ep_dispatch", 30_000, "capacity-factor"),
     ],
 )
 def test_megatrons_wait_is_a_finding_if_patched_or_costly(tmp_path, capsys, frame, idle, advice):
