@@ -11,6 +11,7 @@ CORE_ONLY = (
     "monitors/test_nvtx",
     "patches/test_checks",
     "patches/test_cpu_generators",
+    "patches/test_moe",
 )
 
 

@@ -48,15 +48,14 @@ def test_rope_gives_stocks_bits(megatron_with, options):
     with megatron_with():
         from megatron.core.models.common.embeddings import rope_utils
 
-        ours = rope_utils._apply_rotary_pos_emb_bshd
+        ours, latent = rope_utils._apply_rotary_pos_emb_bshd, "mla_rotary_interleaved"
+        is_stocks = "width" in options or {latent, "rotary_interleaved"} <= options.keys()
+        if latent not in inspect.signature(ours).parameters:  # up to Core 0.18
+            options = {k.replace(latent, "multi_latent_attention"): v for k, v in options.items()}
         for case in itertools.product((1, 3), (torch.float32, torch.bfloat16)):
             assert rotated(ours, *case, **options) == rotated(ours.__wrapped__, *case, **options)
         with mock.patch.object(torch, "cos", wraps=torch.cos) as cos:
             rotated(ours, 1, torch.float32, **options)
-        is_stocks = "width" in options or set(options) >= {
-            "mla_rotary_interleaved",
-            "rotary_interleaved",
-        }
         assert cos.call_count == (3 if is_stocks else 2)
 
 
