@@ -1,7 +1,6 @@
 """These tests run on a real GPU or on the simulated one: `make test-gpu` chooses."""
 
 import contextlib
-import os
 
 import pytest
 import torch
@@ -16,7 +15,7 @@ def counted_waits():
     if not torch.cuda.device_count():
         pytest.skip("needs a GPU; `make test-gpu` simulates one")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LD_PRELOAD", f"{gpu.counter()} {os.environ.get('LD_PRELOAD', '')}".strip())
+        patch.setenv("LD_PRELOAD", gpu.preload_with_counter())
         yield
 
 

@@ -34,6 +34,10 @@ def counter():
     return cache.built("counter", [_COUNTER], compile_) / "counter.so"
 
 
+def preload_with_counter():
+    return f"{counter()} {os.environ.get('LD_PRELOAD', '')}".strip()
+
+
 def need(layers="local", ranks=1):
     if layers == "engine" and not importlib.util.find_spec("transformer_engine"):
         pytest.skip("needs Transformer Engine")

@@ -160,6 +160,8 @@ def main(scratch: Path) -> None:
     options.ranks = 1 if simulated else min(gpus, 2) or 2
     world = int(os.environ.get("SIMGPU_RANK_0_OF", options.ranks))
     kinds = gpu.LAYERS[: 2 if gpus and importlib.util.find_spec("transformer_engine") else 1]
+    if gpus:  # it also sees the waits that torch does not report
+        os.environ["LD_PRELOAD"] = gpu.preload_with_counter()
     print(f"{hardware}, {os.cpu_count()} cores, torch {torch.__version__}, ranks: {world}")
 
     results = {}

@@ -67,6 +67,18 @@ _HOST_BOUND = Condition(shared=16)
 _AT_LENGTH = Condition(shared=40)
 _GPU_BOUND = Condition(kernel_us=500)
 
+_DEEPSEEK = """
+    --num-layers 10 --moe-layer-freq [0]+[1]*9 --num-experts 32 --expert-model-parallel-size 8
+    --moe-ffn-hidden-size 512 --moe-shared-expert-intermediate-size 512 --moe-router-topk 4
+    --moe-router-load-balancing-type seq_aux_loss --moe-aux-loss-coeff 1e-4
+    --moe-token-dispatcher-type alltoall --moe-grouped-gemm --moe-router-score-function sigmoid
+    --moe-router-enable-expert-bias --moe-router-dtype fp32 --multi-latent-attention
+    --q-lora-rank 384 --kv-lora-rank 128 --qk-head-dim 64 --qk-pos-emb-head-dim 64 --v-head-dim 128
+    --qk-layernorm --no-rope-fusion --swiglu --disable-bias-linear --normalization RMSNorm
+    --untie-embeddings-and-output-weights --attention-dropout 0 --hidden-dropout 0
+    --mtp-num-layers 1
+"""
+
 CASES = {
     "eager": Case(
         [
@@ -83,6 +95,7 @@ CASES = {
         flags="--log-interval 1",
         logs=True,
     ),
+    "deepseek": Case([Row("DeepSeek-style", _HOST_BOUND, needs="peers engine")], flags=_DEEPSEEK),
     "watching": Case(
         [Row("All monitors and the queued checks", _AT_LENGTH, "watched", "bare", "engine")]
     ),

@@ -135,7 +135,7 @@ class Job:
             "turns": [
                 steps[start : after - 1] for start, after in itertools.pairwise(self._starts)
             ],
-            "waits": sum(steps[-2]["waits"].values()),
+            "waits": steps[-2].get("runtime_waits", sum(steps[-2]["waits"].values())),
             "peak_bytes": seen["peak_bytes"],
             "peak_reserved_bytes": seen["peak_reserved_bytes"],
             "losses": [step["loss"] for step in steps],

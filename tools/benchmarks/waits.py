@@ -68,7 +68,7 @@ def main(scratch: Path) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cores", nargs="+", default=[jobs.INSTALLED], help="others are fetched")
     cores = parser.parse_args().cores
-    os.environ["LD_PRELOAD"] = f"{gpu.counter()} {os.environ.get('LD_PRELOAD', '')}".strip()
+    os.environ["LD_PRELOAD"] = gpu.preload_with_counter()
     has_engine = importlib.util.find_spec("transformer_engine")
     label = ", simulated" if simgpu.active() else ""
     print(f"\nWaits in a step, with the production flags{label}\n")

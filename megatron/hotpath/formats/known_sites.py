@@ -131,8 +131,8 @@ SITES = (
     ),
     KnownSite(
         "host_sync",
-        ("clip_grads.py", "core/utils.py"),
-        ("get_grad_norm_fp32", "clip_grad_by_total_norm_fp32", "local_multi_tensor_l2_norm"),
+        ("clip_grads.py",),
+        ("get_grad_norm_fp32", "clip_grad_by_total_norm_fp32"),
         "The gradient norm is read back from the GPU to work out the clipping factor.",
         "grad-norm",
     ),
@@ -182,11 +182,24 @@ SITES = (
     ),
     KnownSite(
         "host_sync",
-        ("dist_signal_handler.py", "utils/sig_utils.py", _OURS),
-        ("signals_received", "_signals"),  # the second is the `step-tail` patch's hook
+        ("dist_signal_handler.py", "utils/sig_utils.py"),
+        ("signals_received",),
         "With --exit-signal-handler, the ranks' signal flags are read after every step.",
-        None,
-        "Where a time limit will do, use --exit-duration-in-mins instead.",
+        "exit-signal",
+    ),
+    KnownSite(
+        "host_sync",
+        ("training/utils.py", "utils/common_utils.py", _BRIDGE_UTILS),
+        ("calc_params_l2_norm",),
+        "With --log-params-norm, the parameter norm is read back from the GPU for the log.",
+        "logged-norms",
+    ),
+    KnownSite(
+        "host_sync",
+        ("clip_grads.py",),
+        ("count_zeros_fp32",),
+        "With --log-num-zeros-in-grad, the count is read back from the GPU for the log.",
+        "logged-norms",
     ),
     KnownSite(
         "host_sync",
