@@ -31,6 +31,7 @@ from megatron.core.optimizer import optimizer as optimizers  # noqa: E402
 from megatron.training import get_tensorboard_writer, training  # noqa: E402
 
 from megatron.hotpath.gpt import main, pretraining, step  # noqa: E402
+from megatron.hotpath.job.patches.waits import exit_signal  # noqa: E402
 from megatron.hotpath.job.step import phases  # noqa: E402
 
 
@@ -309,7 +310,9 @@ def signal_rank_1():
         if RANK == "1" and phases.step == 3:
             signal.raise_signal(signal.SIGTERM)
 
-    if where == "the update":
+    if where == "a long step's update":
+        exit_signal.LONG_STEP_SECONDS = 0
+    if where.endswith("update"):
         register_optimizer_step_post_hook(send)
     else:
         before_each_forward_pass(lambda: torch.is_grad_enabled() == (where == "forward") and send())

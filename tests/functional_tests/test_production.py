@@ -42,7 +42,8 @@ def test_wandb_gets_real_numbers_without_late_logging(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("where", "last_step"), [("forward", 3), ("evaluation", 3), ("the update", 4)]
+    ("where", "last_step"),
+    [("forward", 3), ("evaluation", 3), ("the update", 4), ("a long step's update", 3)],
 )
 def test_a_signal_to_one_rank_stops_all_with_a_checkpoint(tmp_path, where, last_step):
     flags = ["--exit-signal-handler", "--train-iters", 6, "--save", "saved", "--save-interval", 99]

@@ -24,6 +24,9 @@ REPORTS = "*.report"
 GREETING = "this job is being verified"
 
 
+SKIPPED = "skipped update"  # among a step's values
+
+
 class Request(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     format: Literal[1] = 1
     steps: Annotated[int, msgspec.Meta(ge=1)]
@@ -86,7 +89,7 @@ def write(path: Path, data: bytes) -> None:
 
 
 def offline_variables(folder: Path, environ: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables that keep the experiment trackers' clients inside the folder."""
+    """Return the variables that keep the experiment trackers' clients inside the folder, or off."""
     outputs = folder / OUTPUTS
     return {
         "WANDB_MODE": "disabled" if environ.get("WANDB_MODE") == "disabled" else "offline",
@@ -94,6 +97,7 @@ def offline_variables(folder: Path, environ: Mapping[str, str]) -> dict[str, str
             ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_ARTIFACT_DIR"), str(outputs)
         ),
         "MLFLOW_TRACKING_URI": f"sqlite:///{outputs}/mlflow.db",
+        **dict.fromkeys(("MEGATRON_OTEL_ENABLED", "NEMO_LENS_ENABLED"), "0"),
         "COMET_START_ONLINE": "0",
         "COMET_OFFLINE_DIRECTORY": str(outputs),
     }

@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 
 from megatron.hotpath.base.errors import HotpathError
-from megatron.hotpath.formats.verification import PatchState, Report, Request
+from megatron.hotpath.formats.verification import SKIPPED, PatchState, Report, Request
 from megatron.hotpath.verify import comparison
 from megatron.hotpath.verify.bisection import Bisection
 from megatron.hotpath.verify.comparison import Difference, Speed
@@ -39,6 +39,7 @@ class VerifyResult:
     verdict: Literal["same", "different", "not_repeatable"]
     steps: list[int]
     steps_asked: int
+    skipped_updates: int
     ranks: int
     megatron: str
     device: str
@@ -79,10 +80,17 @@ def verify(launch: Launch, request: Request) -> VerifyResult:
         else:
             verdict, blame = "different", _blame(launch, request, stock, patches)
     first = patched[0]
+    skipped = sum(step.values.get(SKIPPED) == "1.0" for step in first.steps)
+    if verdict == "same" and skipped == len(first.steps):
+        raise HotpathError(
+            "the job skipped every update, so no gradient or weight was compared. With --fp16, "
+            "raise --steps or lower --initial-loss-scale"
+        )
     return VerifyResult(
         verdict=verdict,
         steps=[step.number for step in first.steps],
         steps_asked=request.steps,
+        skipped_updates=skipped,
         ranks=len(patched),
         megatron=first.megatron,
         device=first.device,

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron.hotpath.base.errors import HotpathError
-from megatron.hotpath.formats.verification import PatchState, Report, Request, Step, Waits
+from megatron.hotpath.formats.verification import SKIPPED, PatchState, Report, Request, Step, Waits
 from megatron.hotpath.reports.as_json import to_json
 from megatron.hotpath.reports.views.verify import describe
 from megatron.hotpath.verify.launch import LaunchFailed
@@ -171,3 +171,17 @@ def crash(report):
 def test_runs_that_prove_nothing_are_errors(stock, edit, message):
     with pytest.raises(HotpathError, match=message):
         run(Job(edit=lambda report, request: request.stock == stock and edit(report)))
+
+
+def skipping(steps):
+    def edit(report, request):
+        for step in report.steps[:steps]:
+            step.values[SKIPPED] = "1.0"
+
+    return Job(edit=edit)
+
+
+def test_skipped_updates_prove_less_and_nothing_but_skips_is_an_error():
+    assert any("skipped 7 updates" in warning for warning in run(skipping(7))["warnings"])
+    with pytest.raises(HotpathError, match="skipped every update"):
+        run(skipping(8))

@@ -141,6 +141,8 @@ def _warnings(result: VerifyResult) -> Iterator[str]:
         yield f"The search for the patches at fault ended early: {result.blame.unfinished}."
     if len(result.steps) < result.steps_asked:
         yield f"The job ended by itself after {counted(len(result.steps), 'step')}."
+    if result.skipped_updates:
+        yield f"The job skipped {counted(result.skipped_updates, 'update')}, which proves less."
     if result.stepped_aside:
         names = ", ".join(result.stepped_aside)
         yield f"These stepped aside, as they will in the real job, and were not tested: {names}."

@@ -32,6 +32,13 @@ def test_what_a_resume_reads_stays_until_it_has_been_read(tmp_path):
     assert outputs.turned_off == {"comet_project"}
 
 
+@pytest.mark.parametrize("written", [False, True])
+def test_a_cache_is_redirected_only_if_the_job_writes_it(tmp_path, written):
+    config = SimpleNamespace(ckpt_pg_tensors_cache_path="c", ckpt_pg_tensors_cache_create=written)
+    (outputs := Redirection(tmp_path)).apply([config])
+    assert outputs.holds(config.ckpt_pg_tensors_cache_path) == written
+
+
 @pytest.mark.parametrize(
     ("name", "changed"),
     [

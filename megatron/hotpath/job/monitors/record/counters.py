@@ -53,7 +53,7 @@ class ThreadCounters:
         """Count autograd's thread for that GPU too. torch starts it in the first backward pass."""
         for name in _TASKS.glob("*/comm"):
             with suppress(OSError):
-                if name.read_bytes() == b"pt_autograd_%d\n" % gpu:
+                if name.read_bytes().strip() == f"pt_autograd_{gpu}".encode():
                     self._follow(int(name.parent.name))
 
     def since_last_call(self) -> Counter[str]:

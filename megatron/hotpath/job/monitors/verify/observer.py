@@ -19,7 +19,7 @@ from megatron.hotpath.job.monitors.audit.sites import SiteCounter
 from megatron.hotpath.job.monitors.audit.window import watching
 
 # Where these are in the tuple that `train_step` returns, after the losses.
-_RETURNED = {"skipped update": 1, "grad norm": 5, "zeros in grad": 6}
+_RETURNED = {verification.SKIPPED: 1, "grad norm": 5, "zeros in grad": 6}
 _LEAST_WARM_UP_STEPS = 2
 
 

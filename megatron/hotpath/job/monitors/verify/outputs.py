@@ -29,9 +29,10 @@ _FOLDERS = (
     "rl_rollout_bank_dir",
     "monitor_process_logdir",
     "log_dir",
+    "dump_param_to_param_group_map",
 )
 _FOLDERS_READ_AT_RESUME = ("dataloader_save",)
-_FILES = ("memory_snapshot_path", "save_config_filepath")
+_FILES = ("memory_snapshot_path", "save_config_filepath", "triton_autotune_record_path")
 _TRACKER = "result_rejected_tracker_filename"
 _DUMP_VARIABLES = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
 
@@ -82,7 +83,10 @@ class Redirection:
             config, "tensorboard_dir", True
         ):
             config.tensorboard_dir = str(self.folder / "tensorboard_dir")
-        for name in (*_FOLDERS, *(_FOLDERS_READ_AT_RESUME if resumed else ())):
+        folders = [*_FOLDERS, *(_FOLDERS_READ_AT_RESUME if resumed else ())]
+        if getattr(config, "ckpt_pg_tensors_cache_create", False):  # otherwise it is only read
+            folders.append("ckpt_pg_tensors_cache_path")
+        for name in folders:
             if self._users_path(config, name):
                 (self.folder / name).mkdir(exist_ok=True)
                 setattr(config, name, str(self.folder / name))

@@ -33,6 +33,7 @@ def _before_the_gate(call: Call) -> None:
     _sums, loop = None, sys.modules.get(MEGATRON_LM.module)
     if (
         getattr(loop, "_seqlen_stats_active", False)
+        and vars(loop)["mpu"].model_parallel_is_initialized()  # or upstream sums nothing
         and call.args[0].state is call.module.RerunState.INITIAL_RUN
         and frames.nearest_caller().name == MEGATRON_LM.functions.train_step
     ):
@@ -64,7 +65,7 @@ PATCH = Patch(
         Swap(
             f"{MEGATRON_LM.module}:consume_seqlen_stats_in_iteration",
             hook=_consuming,
-            needs=("_seqlen_stats_in_iteration", "_seqlen_stats_active"),
+            needs=("_seqlen_stats_in_iteration", "_seqlen_stats_active", "mpu"),
             optional=True,
             loop=MEGATRON_LM.module,
             stands_for=(ITSELF, "update_seqlen_stats_from_cu_seqlens"),

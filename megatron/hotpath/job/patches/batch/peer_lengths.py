@@ -36,7 +36,8 @@ def _gloo_beside(group: Any) -> Any:
         if megatrons is None or dist.get_backend(megatrons) != "gloo":
             return None
         timeout = megatrons._get_backend(torch.device("cpu")).options._timeout
-        store = dist.PrefixStore("hotpath-lengths", group.get_group_store())
+        own = dist.distributed_c10d._get_process_group_store(group)  # public only from torch 2.9
+        store = dist.PrefixStore("hotpath-lengths", own)
         _gloo_groups[group] = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
     return _gloo_groups[group]
 

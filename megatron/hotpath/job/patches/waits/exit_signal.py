@@ -2,13 +2,14 @@
 
 After every step, upstream gathers one flag from each rank and reads them one by one. We send this
 rank's flag with the gate's all-reduce, and skip the question if no rank had a signal by then. A
-signal that comes during the update or the log is therefore acted on after the next step.
+signal that comes after the host has reached the gate is therefore acted on one step later.
 
-The ranks are still asked, in one read, after an evaluation and where user code runs after the gate,
-since either may take long.
+That delay comes out of the time left for a checkpoint, so it must be short. The ranks are still
+asked, in one read, if steps are long, after an evaluation, and where user code runs after the gate.
 """
 
 import contextlib
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,9 +22,10 @@ from megatron.hotpath.job.step.check_queue import ranks_where
 
 _RISK = gate.Risk.EXIT_SIGNAL
 _WHY_IT_WAITS = (
-    "With --exit-signal-handler, the ranks compare their flags after a signal or an evaluation, "
-    "and where your own code runs after the gate."
+    "With --exit-signal-handler, the ranks compare their flags after a signal, a long step or an "
+    "evaluation, and where your own code runs after the gate."
 )
+LONG_STEP_SECONDS = 10
 
 _handler: Any = None  # the one that the loop asks, once it has done so
 
@@ -31,11 +33,15 @@ _handler: Any = None  # the one that the loop asks, once it has done so
 @contextlib.contextmanager
 def _training(loop: Loop) -> Iterator[None]:
     global _handler
+    last_gate = time.monotonic()
 
     def may_be_signalled() -> bool:
+        nonlocal last_gate
+        before, last_gate = last_gate, time.monotonic()
         if _handler is None:
             return bool(loop.setting("train", "exit_signal_handler"))
-        return bool(_handler._signal_received or loop.runs_user_code_after_gate())
+        is_long = last_gate - before > LONG_STEP_SECONDS
+        return bool(is_long or _handler._signal_received or loop.runs_user_code_after_gate())
 
     try:
         with gate.testing_for(_RISK, may_be_signalled):
