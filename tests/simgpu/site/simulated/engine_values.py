@@ -26,7 +26,8 @@ def install(common):
         extension = sys.modules["transformer_engine_torch"]
         none = extension.NVTE_Fused_Attn_Backend.NVTE_No_Backend
         extension.get_fused_attn_backend = lambda *args: (none, "the simulated GPU has no cuDNN")
-        if library.has_values.value:  # without values, a benchmark may be timing these calls
+        # A test may turn values on later. A benchmark never does, and may be timing these calls.
+        if library.has_values.value or "_pytest" in sys.modules:
             for name, ours in _KERNELS.items():
                 setattr(extension, name, _followed_by(ours, getattr(extension, name)))
             extension.multi_tensor_scale = _Compiled(extension.multi_tensor_scale)
@@ -44,7 +45,8 @@ def _followed_by(ours, real):
     def kernel(*args, **kwargs):
         with values.computed_here():
             result = real(*args, **kwargs)
-        values.compute(functools.partial(ours, **kwargs), *_unpacked([result, *args]))
+        if library.has_values.value:
+            values.compute(functools.partial(ours, **kwargs), *_unpacked([result, *args]))
         return result
 
     return kernel
