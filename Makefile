@@ -39,9 +39,9 @@ lint: .venv/installed
 
 benchmark: .venv/installed
 	$(ON_A_GPU) $(BIN)/python tools/benchmarks/waits.py $(CORES)
-	$(ON_A_GPU) --rank-0-of 8 $(BIN)/python tools/benchmarks/step.py $(CORES) \
+	$(ON_A_GPU) --world-size 8 $(BIN)/python tools/benchmarks/step.py $(CORES) \
 		--layers engine local --cases production eager deepseek graphs pipeline 8b
-	$(ON_A_GPU) --rank-0-of 8 $(BIN)/python tools/benchmarks/own_cost.py $(CORES)
+	$(ON_A_GPU) --world-size 8 $(BIN)/python tools/benchmarks/own_cost.py $(CORES)
 
 .venv/installed: pyproject.toml constraints.txt
 	PYTHON="$(PYTHON)" tools/make_venv.sh

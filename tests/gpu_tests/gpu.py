@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from megatron.hotpath.job.patches.cpu import _GPU_LIBRARIES
+from megatron.hotpath.simgpu import cache
 from tests import comparing, forking, jobs, simgpu
-from tests.simgpu import cache
 
 STOCK, GATE, P2P = comparing.STOCK, comparing.GATE, comparing.P2P
 LAYERS = ["local", "engine"]  # Megatron's own, and Transformer Engine's
@@ -31,7 +31,7 @@ def counter():
         command = ["cc", "-O2", "-shared", "-fPIC", _COUNTER, "-ldl", "-o", folder / "counter.so"]
         subprocess.run(command, check=True)
 
-    return cache.built("counter", [_COUNTER], compile_) / "counter.so"
+    return cache.built("counter", [_COUNTER.read_bytes()], compile_) / "counter.so"
 
 
 def preload_with_counter():

@@ -26,7 +26,7 @@ def recipe(folder, *flags, prefix=(), check=True, **variables):
     probe = [jobs.ROOT / "tools/step_probe.py", folder, json.dumps(PLAN), jobs.SCRIPT]
     venvs.write_files(folder, {"probed.py": PROBED.format(list(map(str, probe)))})
     # torchrun starts one process, which the simulation then makes the first of eight.
-    alone = {"GPUS_PER_NODE": 1, "SIMGPU_RANK_0_OF": 8, "GLOBAL_BATCH_SIZE": 64}
+    alone = {"GPUS_PER_NODE": 1, "SIMGPU_WORLD_SIZE": 8, "GLOBAL_BATCH_SIZE": 64}
     env = {"PYTHON": sys.executable, "TRAIN_SCRIPT": "probed.py", "TRAIN_ITERS": 5, **alone}
     env = jobs.environment("cuda", **env | variables)
     command = [*prefix, recipes.EXAMPLES / "train_8b.sh", *flags]

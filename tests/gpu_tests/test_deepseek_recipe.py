@@ -13,7 +13,7 @@ RECIPE = "train_deepseek.sh"
 @pytest.mark.skipif(not simgpu.active(), reason="only a simulated GPU runs without peers")
 def test_it_fits_one_node(tmp_path):
     flags = recipes.training_flags(tmp_path, RECIPE, TRAIN_ITERS="2", GLOBAL_BATCH_SIZE="8")
-    options = {"layers": "engine", "values": False, "env": {"SIMGPU_RANK_0_OF": 8}}
+    options = {"layers": "engine", "values": False, "env": {"SIMGPU_WORLD_SIZE": 8}}
     job = gpu.run(tmp_path, *flags, "--log-interval", 1, **options)
     (here,) = re.findall(r"number of parameters on .*: (\d+)\n", job.output)
     on_other_ranks = 27 * (64 - 8) * 3 * 2048 * 1408  # routed experts, MTP's included

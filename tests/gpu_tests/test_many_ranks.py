@@ -14,7 +14,7 @@ FLAGS = [*jobs.SMALL, "--global-batch-size", 32, "--log-interval", 100, "--train
 
 
 def waits(folder, *flags):
-    options = {"layers": "engine", "values": False, "env": {"SIMGPU_RANK_0_OF": 8}}
+    options = {"layers": "engine", "values": False, "env": {"SIMGPU_WORLD_SIZE": 8}}
     step = gpu.probe(folder, *FLAGS, *flags, **options).steps[0][3]
     assert step["file_calls"] == 0
     return step

@@ -1,6 +1,6 @@
 """What the monitors and the queued checks add to stock's host-bound step, on the simulated GPU.
 
-    python -m tests.simgpu --engine --rank-0-of 8 python tools/benchmarks/own_cost.py
+    python -m tests.simgpu --engine --world-size 8 python tools/benchmarks/own_cost.py
 
 Two processes of the same job differ by a percent or two in CPU time, which hides a cost of 0.5%. So
 valgrind counts the instructions of the threads that run the step: Python's and autograd's. Our own
@@ -71,7 +71,7 @@ def main(scratch: Path) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cores", nargs="+", default=[jobs.INSTALLED], help="others are fetched")
     cores = parser.parse_args().cores
-    if not (shutil.which("valgrind") and "SIMGPU_RANK_0_OF" in jobs.environment()):
+    if not (shutil.which("valgrind") and "SIMGPU_WORLD_SIZE" in jobs.environment()):
         return print("Our own cost: left out here, since it needs valgrind and the simulated GPU")
     print("\nOur own cost, with Transformer Engine, simulated\n")
     print("| Core | Million instructions, bare / watched | More | Our threads' CPU time | Sum |")

@@ -158,7 +158,7 @@ def main(scratch: Path) -> None:
     hardware = torch.cuda.get_device_name() if gpus else f"{platform.machine()} CPU"
     options.simulated = simulated = hardware == "simulated GPU"
     options.ranks = 1 if simulated else min(gpus, 2) or 2
-    world = int(os.environ.get("SIMGPU_RANK_0_OF", options.ranks))
+    world = int(os.environ.get("SIMGPU_WORLD_SIZE", options.ranks))
     kinds = gpu.LAYERS[: 2 if gpus and importlib.util.find_spec("transformer_engine") else 1]
     if gpus:  # it also sees the waits that torch does not report
         os.environ["LD_PRELOAD"] = gpu.preload_with_counter()
@@ -190,7 +190,7 @@ def main(scratch: Path) -> None:
         more["first"] += [] if engine else [gpu.without_libraries(scratch)]
         env = jobs.environment("cuda" if gpus else "cpu", core, **more)
         if alone:
-            env.pop("SIMGPU_RANK_0_OF", None)
+            env.pop("SIMGPU_WORLD_SIZE", None)
         env["SIMGPU_KERNEL_US"] = str(case.rows[0].condition.kernel_us)  # a graph keeps its length
         rounds = []
         for number in range(1, options.rounds + 1):

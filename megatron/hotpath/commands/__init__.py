@@ -17,6 +17,7 @@ from megatron.hotpath.base.text import printable
 
 VERBS = {
     "patches": "list the patches and what each does to the installed Megatron",
+    "plan": "say whether a job will fit its GPUs, with no GPU, and find a layout that does",
     "verify": "run your job stock and patched for a few steps, and compare every bit",
     "report": "say why a recorded run's steps are slow",
     "status": "say whether a job is running, and which rank has hung or crashed it",

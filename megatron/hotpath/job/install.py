@@ -2,10 +2,11 @@
 
 import os
 import sys
+from collections.abc import Sequence
 
 from megatron.hotpath.base import console, settings
 from megatron.hotpath.base.errors import HotpathError
-from megatron.hotpath.engine import Engine, current, selection
+from megatron.hotpath.engine import Engine, Patch, current, selection
 from megatron.hotpath.job.patches import cpu
 
 
@@ -15,6 +16,11 @@ def install() -> None:
     Settings come from the HOTPATH_* variables and from our flags, which are removed from
     `sys.argv`. A bad setting ends the process with one line, as a bad flag does in argparse.
     """
+    install_with(())
+
+
+def install_with(extra: Sequence[Patch]) -> None:
+    """Install as `install` does, with a tool's own patches outside all others."""
     if current.engine is not None:
         return
     try:
@@ -23,7 +29,7 @@ def install() -> None:
         # The catalog imports torch, so the CPU mode must have hidden the GPUs first.
         from megatron.hotpath.job import catalog
 
-        patches = [*catalog.PATCHES, *device]
+        patches = [*catalog.PATCHES, *device, *extra]
         if folder := os.environ.get(settings.VERIFY_VARIABLE):
             from megatron.hotpath.job.monitors.verify.patch import take_over
 

@@ -83,6 +83,7 @@ class Document:
     healthy: str = "Nothing stands out."  # said when the findings are empty
     details: Sequence[Table] = ()  # shown after the findings
     warnings: Sequence[str] = ()
+    to_paste: Sequence[str] = ()  # lines that the terminal must not wrap
     budget: Shares | None = None
     tracks: Tracks | None = None
     timeline: StepChart | None = None

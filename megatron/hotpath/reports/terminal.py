@@ -48,6 +48,8 @@ def print_document(document: Document, page: str | Path | None = None) -> None:
     _print_findings(console, document)
     for table in document.details:
         print_table(console, table)
+    for line in document.to_paste:
+        console.print(text(f"\n{line}"), soft_wrap=True)
     if document.warnings:
         console.print()
     for warning in document.warnings:

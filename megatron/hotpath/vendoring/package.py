@@ -39,6 +39,7 @@ def copy_hotpath(tree: Path) -> dict[str, str]:
 
     target = tree / FOLDER
     copy_package(SOURCE, target)
+    shutil.rmtree(target / "simgpu", ignore_errors=True)  # a real job must not be able to load it
     init = target / "__init__.py"
     init.write_text(init.read_text().removesuffix(_FOOTER) + _FOOTER)
     (target / ".gitignore").write_text(_GITIGNORE)

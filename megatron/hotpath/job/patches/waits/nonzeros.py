@@ -49,7 +49,9 @@ def counting_together(counter: str) -> Iterator[None]:
 
     def after_counting(zeros: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if uncounted and frames.direct_caller() == counter:
-            zeros -= torch.stack([count_nonzero(view) for view in joined(uncounted)]).sum()
+            # Longest first, so that the others reuse its scratch memory.
+            views = sorted(joined(uncounted), key=torch.Tensor.numel, reverse=True)
+            zeros -= torch.stack([count_nonzero(view) for view in views]).sum()
             uncounted.clear()
         return all_reduce(zeros, *args, **kwargs)
 
