@@ -10,7 +10,7 @@ VERSION = "0.8.0"
 _NEEDS = """
     datasets==5.2.0 diffusers==0.43.0 hydra-core==1.3.8 nvidia-modelopt==0.49.0 peft==0.21.0
     transformers==5.23.0
-""".split()  # noqa: SIM905
+""".split()
 
 
 def site():

@@ -29,7 +29,7 @@ MODEL = """
     --max-position-embeddings 64 --micro-batch-size 2 --global-batch-size 8
     --lr 1e-3 --train-iters 6 --log-interval 1 --eval-iters 0 --eval-interval 1000
     --num-workers 0 --distributed-timeout-minutes 3
-""".split()  # noqa: SIM905
+""".split()
 MOCK = ["--mock-data", "--tokenizer-type", "NullTokenizer", "--vocab-size", "256"]
 OVERLAP = ["--use-distributed-optimizer", "--overlap-grad-reduce", "--overlap-param-gather"]
 SMALL = [*MODEL, *MOCK, *OVERLAP, "--bf16", "--ddp-bucket-size", "10000"]

@@ -10,7 +10,7 @@ FLAGS = """
     --log-params-norm --log-num-zeros-in-grad --log-throughput --log-timers-to-tensorboard
     --log-memory-to-tensorboard --exit-signal-handler --exit-duration-in-mins 220
     --wandb-project p --wandb-exp-name e --wandb-save-dir wandb
-""".split()  # noqa: SIM905
+""".split()
 
 _HISTORY = """
 import json, struct, sys

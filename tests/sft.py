@@ -10,7 +10,7 @@ from tests import jobs
 _DATASETS = """
     datasets==5.2.0 dill==0.4.1 multiprocess==0.70.19 pandas==3.1.2 pyarrow==27.0.0
     python-dateutil==4.0.0 tzdata==2026.6 xxhash==4.1.0
-""".split()  # noqa: SIM905
+""".split()
 
 
 def environment(folder):

@@ -9,9 +9,9 @@ from pathlib import Path
 from megatron.hotpath.simgpu import __main__ as command
 from megatron.hotpath.simgpu.device import in_front
 
-__all__ = ["active", "in_front"]
+__all__ = ["CACHE", "active", "in_front"]
 
-os.environ["HOTPATH_CACHE_DIR"] = str(Path(__file__).resolve().parents[1] / ".cache")
+CACHE = os.environ["HOTPATH_CACHE_DIR"] = str(Path(__file__).resolve().parents[1] / ".cache")
 
 
 def active():

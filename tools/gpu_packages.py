@@ -17,7 +17,7 @@ CONSTRAINTS = Path(__file__).resolve().parents[1] / "constraints.txt"
 CORE = "megatron-core"  # downloaded without its requirements, which include torch
 NEEDED = """
     jinja2 msgspec numpy nvtx packaging psutil pytest pytest-timeout pyyaml rich tensorboard
-""".split()  # noqa: SIM905
+""".split()
 
 
 def _installed(name: str) -> bool:

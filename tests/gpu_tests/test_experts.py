@@ -12,7 +12,7 @@ from tests.printed import audit
 EXPERTS = """
     --bf16 --train-iters 5 --num-experts 8 --moe-router-topk 2 --moe-ffn-hidden-size 32
     --disable-bias-linear --swiglu
-""".split()  # noqa: SIM905
+""".split()
 EXPERTS = [*comparing.BASE, *jobs.OVERLAP, *EXPERTS]
 DEEPSEEK = """
     --moe-layer-freq [0,1] --moe-shared-expert-intermediate-size 32 --moe-grouped-gemm
@@ -22,11 +22,11 @@ DEEPSEEK = """
     --q-lora-rank 32 --kv-lora-rank 16 --qk-head-dim 16 --qk-pos-emb-head-dim 16 --v-head-dim 32
     --qk-layernorm --no-rope-fusion --position-embedding-type rope --normalization RMSNorm
     --mtp-num-layers 1 --mtp-loss-scaling-factor 0.1
-""".split()  # noqa: SIM905
+""".split()
 GATHERED = """
     --moe-token-dispatcher-type allgather --moe-router-load-balancing-type aux_loss
     --moe-aux-loss-coeff 1e-2 --moe-z-loss-coeff 1e-3
-""".split()  # noqa: SIM905
+""".split()
 CALLS = 2 * 2  # of an expert layer in a step, on two ranks: layers (MTP's too) by microbatches
 
 

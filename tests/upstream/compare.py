@@ -25,7 +25,7 @@ FILES = """
     transformer/test_rope.py transformer/test_full_cuda_graph.py
     fusions/test_bias_dropout_fusion.py fusions/test_swiglu_fusion.py
     distributed/test_param_and_grad_buffer.py
-""".split()  # noqa: SIM905
+""".split()
 NOT_RUN = ("not run", "")
 
 

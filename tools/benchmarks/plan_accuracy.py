@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("checkout", type=Path)
     parser.add_argument("cases", nargs="*")
     parser.add_argument("--jobs", type=int, default=worker_count(8))
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     checkout, cases = options.checkout.resolve(), _listed()
     if not (checkout / _CASES).is_dir():
         sys.exit(f"{checkout} has no {_CASES}")

@@ -12,7 +12,7 @@ _OS = """
     read pread readv preadv write pwrite writev pwritev sendfile lseek fsync fdatasync
     posix_fadvise truncate ftruncate mkdir rmdir remove unlink rename replace link symlink
     chmod chown utime
-""".split()  # noqa: SIM905
+""".split()
 _METHODS = {
     *("read", "read1", "readall", "readinto", "readline", "readlines"),
     *("write", "writelines", "flush", "truncate", "close"),

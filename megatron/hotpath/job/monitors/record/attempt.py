@@ -34,7 +34,7 @@ VARIABLES = """
     TORCH_NCCL_ENABLE_TIMING
     NVTE_ALLOW_NONDETERMINISTIC_ALGO NVTE_BWD_LAYERNORM_SM_MARGIN NVTE_FWD_LAYERNORM_SM_MARGIN
     NVTE_FLASH_ATTN NVTE_FUSED_ATTN NVTE_UNFUSED_ATTN NVTE_NORM_FWD_USE_CUDNN
-""".split()  # noqa: SIM905
+""".split()
 
 _SECTIONS = (
     *("model", "train", "optimizer", "scheduler", "ddp", "dataset", "checkpoint", "logger"),
