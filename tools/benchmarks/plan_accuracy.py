@@ -2,9 +2,9 @@
 
     python tools/benchmarks/plan_accuracy.py CHECKOUT [CASE ...]
 
-CHECKOUT is Megatron-LM at `core_v0.19.0`. Each case runs its script, unpatched, as the last rank,
-since that is the one which logs. A CASE is any part of a name in plan_cases.txt, or the whole name
-of another.
+CHECKOUT is Megatron-LM at `core_v0.19.0`. Each case runs its script, unpatched, in the last
+tensor-parallel group, since the last rank is the one that logs. A CASE is any part of a name in
+plan_cases.txt, or the whole name of another.
 """
 
 import argparse
@@ -70,9 +70,10 @@ def _compare(checkout: Path, name: str, ranks: int) -> tuple[str, bool]:
     environ |= {key: str(value) for key, value in config.get("ENV_VARS", {}).items()}
     script = str(checkout / "pretrain_gpt.py")
     request = Request(script, _flags(config["MODEL_ARGS"]), imbalance=1, by_module=False)
+    rank = ranks - config["MODEL_ARGS"].get("--tensor-model-parallel-size", 1)
     try:
         with dry_runs.runner(environ, jobs=1, timeout=900) as runner:
-            outcome = runner.run(request, stages.unlimited_device("h100", ranks, ranks - 1))
+            outcome = runner.run(request, stages.unlimited_device("h100", ranks, rank))
     except HotpathError as error:
         return f"| `{name}` | {error} | {real >> 20:,} | |", False
     peak = max(each.allocated for each in outcome.peaks.values())

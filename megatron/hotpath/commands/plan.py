@@ -70,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--imbalance",
         type=_number(float, 1, 1024),
-        default=1.25,
+        default=2.0,
         metavar="X",
         help="it must still fit if a rank's experts get X times their share (default: %(default)s)",
     )

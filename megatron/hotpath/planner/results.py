@@ -8,6 +8,7 @@ class Stage:
     stage: int
     rank: int
     fits: bool
+    fits_if_balanced: bool  # with every expert's equal share of the tokens
     peak_allocated_bytes: int
     peak_reserved_bytes: int
     peak_phase: str
@@ -64,6 +65,10 @@ class Plan:
     @property
     def fits(self) -> bool:
         return all(stage.fits for stage in self.stages)
+
+    @property
+    def fits_if_balanced(self) -> bool:
+        return all(stage.fits_if_balanced for stage in self.stages)
 
     @property
     def tightest(self) -> Stage:

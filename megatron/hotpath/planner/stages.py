@@ -153,17 +153,20 @@ def _stage(job: Job, shape: Shape, stage: int, source: int, run: _Run) -> Stage:
     highest = max(phases, key=phases.__getitem__)
     lower = max(peak.allocated for peak in outcome.peaks.values()) - phases[highest]
     largest = sorted(outcome.by_module.items(), key=lambda item: -item[1])[:_LARGEST_MODULES]
+    usable = job.memory_bytes - run.allowance
+    headroom = usable - _most_reserved(outcome) + lower
     return Stage(
         stage=stage,
         rank=shape.ranks[stage],
-        fits=run.fits or _most_reserved(outcome) - lower <= job.memory_bytes - run.allowance,
+        fits=run.fits or headroom >= 0,
+        fits_if_balanced=run.fits or outcome.reserved - lower <= usable,
         peak_allocated_bytes=phases[highest],
         peak_reserved_bytes=outcome.reserved - lower,
         peak_phase=highest,
         parts=parts[highest],
         phases=phases,
         allowance_bytes=run.allowance,
-        headroom_bytes=job.memory_bytes - run.allowance - _most_reserved(outcome) + lower,
+        headroom_bytes=headroom,
         imbalanced_allocated_bytes=(size := outcome.imbalanced_allocated) and size - lower,
         imbalanced_reserved_bytes=(size := outcome.imbalanced_reserved) and size - lower,
         activations=dict(largest) if stage == source else {},

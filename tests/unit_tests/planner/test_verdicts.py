@@ -48,7 +48,8 @@ def test_the_allowance_counts(memory, fits):
 def test_the_imbalance_counts():
     sizes = {"imbalanced_allocated": 24 * GIB, "imbalanced_reserved": 25 * GIB}
     result = plan(Runner(lambda *_: measured(**sizes)), 23)
-    assert not result.fits and result.stages[0].peak_allocated_bytes == 20 * GIB
+    assert result.fits_if_balanced and not result.fits
+    assert result.stages[0].peak_allocated_bytes == 20 * GIB
 
 
 @pytest.mark.parametrize("survives", [True, False])

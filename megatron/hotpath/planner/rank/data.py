@@ -11,8 +11,10 @@ from megatron.hotpath.planner.rank.flags import Refusal
 _LENGTH = 2**24  # samples, of which a dry run reads a few
 
 
-def _reason(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+def _reason(error: BaseException) -> str:
+    if error.__cause__:
+        return _reason(error.__cause__)
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
 
 
 def build_tokenizer(call: Call, warn: Callable[[str], None]) -> None:
@@ -60,6 +62,6 @@ def build_datasets(call: Call, args: Any, steps: int, warn: Callable[[str], None
         raise
     except Exception as error:
         # Only a checkout that has never run lacks this helper, and its mock samples are a GPT's.
-        if "helpers_cpp" not in str(error):
+        if "helpers_cpp" not in _reason(error):
             warn(f"the script has no mock data ({_reason(error)}), so it got a GPT's samples")
         call.skip([_GptSamples(args)] * 3)

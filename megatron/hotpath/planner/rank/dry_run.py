@@ -21,6 +21,12 @@ from megatron.hotpath.planner.rank.meter import Meter
 
 _LOOP = "megatron.training.training"
 _OTHER_LOOP = "plan follows Megatron-LM's flags and its `pretrain`, and this script has other ones"
+_SKIPPED = (
+    "megatron.training.initialize:_compile_dependencies",  # it runs `make` in the user's checkout
+    "megatron.core.pipeline_parallel.utils:set_ideal_affinity_for_current_gpu",  # it needs NVML
+    # It checks values from the other ranks.
+    "megatron.core.distributed.fsdp.src.megatron_fsdp.uneven_dtensor:validate_uneven_dtensor",
+)
 _TOKENIZERS = (
     "megatron.core.tokenizers.utils.build_tokenizer",
     "megatron.training.tokenizer.tokenizer",  # up to Core 0.16
@@ -74,9 +80,11 @@ class DryRun:
             self._exit()
         is_a_check = isinstance(error, AssertionError | ValueError | NotImplementedError)
         is_megatrons = any(f"/megatron/{part}/" in place.filename for part in ("core", "training"))
-        if is_megatrons and (is_a_check or self._args is None):
-            self.refuse(f"Megatron refuses these flags: {text}")
         where = f"{Path(place.filename).name}:{place.lineno}"
+        if is_megatrons and not self._described and (is_a_check or self._args is None):
+            self.refuse(f"Megatron refuses these flags: {text}")
+        if is_megatrons and is_a_check:  # by now, the simulation could also be the cause
+            self.refuse(f"Megatron stopped the job in {self._meter.phase}, at {where}: {text}")
         self._outcome.error = f"{type(error).__name__} in {self._meter.phase}, at {where}: {text}"
         self._exit()
 
@@ -215,17 +223,20 @@ class DryRun:
                     "megatron.core.parallel_state:initialize_model_parallel",
                     hook=self._making_groups,
                 ),
-                # It would run `make` in the user's checkout.
-                Swap(
-                    "megatron.training.initialize:_compile_dependencies",
-                    hook=lambda call: call.skip(None),
-                    optional=True,
+                *(
+                    Swap(name, hook=lambda call: call.skip(None), optional=True)
+                    for name in _SKIPPED
                 ),
                 *(Swap(f"{m}:build_tokenizer", hook=tokenizer, optional=True) for m in _TOKENIZERS),
                 Swap(f"{_LOOP}:setup_model_and_optimizer", hook=self._setting_up),
                 Swap(f"{_LOOP}:build_train_valid_test_datasets", hook=self._building_datasets),
                 Swap("megatron.training.checkpointing:load_checkpoint", hook=self._loading),
                 Swap("megatron.core.pipeline_parallel.schedules:forward_step", hook=self._forward),
+                Swap(
+                    "megatron.core.transformer.cuda_graphs:TECudaGraphHelper.create_cudagraphs",
+                    hook=lambda call: self._in_phase("capture"),
+                    optional=True,
+                ),
                 MEGATRON_LM.hook("save", self._saving),
                 MEGATRON_LM.hook("evaluate", lambda *_: self._in_phase("evaluation")),
                 MEGATRON_LM.hook("train_step", self._stepping),

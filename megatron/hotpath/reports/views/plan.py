@@ -25,6 +25,8 @@ def _summary(plan: Plan) -> str:
         text = f"It does not fit: it is {room} too large{where}."
     if stage.imbalanced_reserved_bytes:
         text += f" That is if a rank's experts get {plan.imbalance:g} times their share of tokens."
+    if plan.fits_if_balanced and not plan.fits:
+        text += " With balanced routing (--imbalance 1) it fits."
     if plan.search and plan.layouts_that_fit:
         text += f" The search found {counted(len(plan.layouts_that_fit), 'layout')} to use."
     elif plan.search:
@@ -115,6 +117,7 @@ def describe(plan: Plan, options: Sequence[str], flags: Sequence[str]) -> Docume
         next_command=_next_command(plan, options, flags),
         data={
             "fits": plan.fits,
+            "fits_if_balanced": plan.fits_if_balanced,
             "gpus": plan.gpus,
             "gpu": plan.gpu,
             "memory_bytes": plan.memory_bytes,

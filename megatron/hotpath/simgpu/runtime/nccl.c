@@ -165,6 +165,9 @@ int ncclRecv(void *to, size_t n, int type, int peer, Comm *comm, void *stream) {
     return submit((Call){receive, comm, stream, NULL, to, n, type, .peer = peer});
 }
 
+int ncclRedOpCreatePreMulSum(int *reduction) { *reduction = SUM; return simgpu_values ? simgpu_not_simulated(__func__) : 0; }
+int ncclRedOpDestroy(void) { return 0; }
+
 int ncclGetUniqueId(Id *id) {
     static int made;
     *id = (Id){};

@@ -45,6 +45,7 @@ def _sequences(
 
     `bounds` holds the cumulative lengths of the queries and of the keys, if they are packed.
     """
+    places: list[tuple[Any, Any, Any]]
     if bounds is None:
         places = [(row, row, row) for row in range(len(log_sums))]
     else:

@@ -25,7 +25,7 @@ class _AfterImport:
             return None
         self.searching = True
         try:
-            spec = importlib.util.find_spec(name)
+            spec: Any = importlib.util.find_spec(name)
         finally:
             self.searching = False
         if spec is not None:

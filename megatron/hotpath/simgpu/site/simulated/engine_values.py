@@ -9,7 +9,6 @@ import itertools
 import sys
 import types
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -22,12 +21,12 @@ _KERNELS = {}
 _FP8 = {"kFloat8E4M3": torch.float8_e4m3fn, "kFloat8E5M2": torch.float8_e5m2}
 
 
-def install(common: ModuleType) -> None:
+def install(common: Any) -> None:
     load = common.load_framework_extension
 
     def load_extension(framework: str) -> None:
         load(framework)
-        extension = sys.modules["transformer_engine_torch"]
+        extension: Any = sys.modules["transformer_engine_torch"]
         none = extension.NVTE_Fused_Attn_Backend.NVTE_No_Backend
         extension.get_fused_attn_backend = lambda *args: (none, "the simulated GPU has no cuDNN")
         if ngc.is_wanted():
@@ -44,7 +43,7 @@ def install(common: ModuleType) -> None:
 class _Compiled(functools.partial):
     """Passes for a compiled function, since `grad-norm` takes any other for a user's own."""
 
-    __class__ = types.BuiltinFunctionType
+    __class__ = types.BuiltinFunctionType  # type: ignore[assignment]
 
 
 def _followed_by(ours: Callable[..., Any], real: Callable[..., Any]) -> Callable[..., Any]:
@@ -425,7 +424,7 @@ def multi_tensor_adam(
 def multi_tensor_adam_capturable(
     _: Any, chunk: int, skip: Any, lists: list[list[Tensor]], *settings: Any
 ) -> None:
-    *settings, unscale = settings
+    *plain, unscale = settings
     if not skip.item():
         lists = [[gradient * unscale for gradient in lists[0]], *lists[1:]]
-        multi_tensor_adam(None, chunk, skip, lists, *settings)
+        multi_tensor_adam(None, chunk, skip, lists, *plain)

@@ -26,7 +26,7 @@ _NOTHING_TO_COMPUTE = {
 # On CUDA, these operations read their output's size from memory that a kernel should have written.
 _SIZED_BY_VALUES = {"nonzero", "masked_select", "_unique2", "unique_consecutive", "bincount"}
 
-_recording = None  # the computations of the graph under capture
+_recording: Any = None  # the computations of the graph under capture
 _calls_recorded = 0  # how many of the library's captured NCCL calls are in a recording
 _captured_draws = itertools.count()
 
