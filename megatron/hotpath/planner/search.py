@@ -16,7 +16,7 @@ from megatron.hotpath.planner.results import Candidate, Counts, Plan, Search
 
 _MARGIN = 1.02  # a layout is run if the arithmetic puts it within this much of the GPU's memory
 _TRIES_FOR_EACH = 5  # layouts to run, at most, for each one that is wanted
-_FEWEST_COMMUNICATORS = 2
+_UNMEASURED = 0.8  # times the activations by arithmetic, until a dry run has said more
 _STATE = ("parameters", "gradients", "optimizer")
 
 
@@ -30,13 +30,20 @@ class _Option(NamedTuple):
         return self.layout.tensor, self.layout.pipeline, self.layout.context, self.layout.expert
 
 
+class _Measured(NamedTuple):
+    """One stage's dry run, against the arithmetic."""
+
+    option: _Option
+    state: float  # as a ratio
+    activations: float  # likewise
+    allowance: int
+
+
 class _Corrections:
-    """Scales the arithmetic by what dry runs have measured. Of several, it takes the kindest."""
+    """Scales the arithmetic by the most similar dry runs so far, and of those by the lowest."""
 
     def __init__(self) -> None:
-        self._state: list[float] = []
-        self._activations: dict[str, list[float]] = {}
-        self._overhead: list[int] = []
+        self._measured: list[_Measured] = []
 
     def learn(self, option: _Option, plan: Plan) -> None:
         for stage in plan.stages:
@@ -44,16 +51,17 @@ class _Corrections:
             state = sum(stage.parts[name] for name in _STATE)
             step = (stage.imbalanced_allocated_bytes or stage.phases.get("step", 0)) - state
             if stage.derived_from is None and step > 0 and estimate.state:
-                self._state.append(state / estimate.state)
-                ratios = self._activations.setdefault(option.layout.recompute, [])
-                ratios.append(step / estimate.activations)
-                self._overhead.append(stage.allowance_bytes)
+                ratios = state / estimate.state, step / estimate.activations
+                self._measured.append(_Measured(option, *ratios, stage.allowance_bytes))
 
     def need(self, option: _Option) -> float:
-        state = min([*self._state, 1])
-        activations = min(self._activations.get(option.layout.recompute, [0.8]))
-        peak = max(state * each.state + activations * each.activations for each in option.memory)
-        return peak + min(self._overhead, default=gpus.allowance(_FEWEST_COMMUNICATORS, 1))
+        recompute = option.layout.recompute
+        similar = [each for each in self._measured if each.option.layout.recompute == recompute]
+        similar = [each for each in similar if each.option.family == option.family] or similar
+        state = min([1, *(each.state for each in self._measured)])
+        activations = min((each.activations for each in similar), default=_UNMEASURED)
+        allowance = min((each.allowance for each in similar), default=gpus.allowance(1, 1))
+        return allowance + max(state * e.state + activations * e.activations for e in option.memory)
 
 
 class _Search:
@@ -70,7 +78,7 @@ class _Search:
         )
         self.considered, self.pruned = len(self.waiting), 0
         self.tried: list[Candidate] = []
-        self.warnings: list[str] = []
+        self.warnings: dict[str, list[str]] = {}  # each with the layouts that it is about
         self._settled: set[tuple[int, ...]] = set()  # families that need no further run
 
     def _option(self, layout: Layout) -> _Option:
@@ -112,8 +120,8 @@ class _Search:
                 if each.family != option.family
                 or kin != (each.layout.recompute, each.layout.chunks > 1, bool(each.layout.ends))
             ]
-            self.warnings.append(f"{name} was left out: {error}")
-            return self.warnings[-1]
+            self.warnings.setdefault(f"left out: {error}", []).append(name)
+            return f"{name}: left out: {error}"
         self._corrections.learn(option, plan)
         stage, changes = plan.tightest, self._changes(option)
         reserved = stage.imbalanced_reserved_bytes or stage.peak_reserved_bytes
@@ -123,7 +131,8 @@ class _Search:
         if not plan.fits:
             return f"{name}: {-stage.headroom_bytes / gpus.GIB:.1f} GiB too large"
         self._settled.add(option.family)
-        self.warnings += [f"{name}: {text}" for text in plan.warnings]
+        for text in plan.warnings:
+            self.warnings.setdefault(text, []).append(name)
         spare = stage.headroom_bytes / gpus.GIB
         return f"{name}: fits, with {spare:.1f} GiB to spare: {' '.join(changes.add)}"
 
@@ -154,8 +163,10 @@ def search(
                     progress(state.note(running.pop(done), done))
             else:
                 break
-    known = tuple(f": {text}" for text in given.plan.warnings)
-    warnings = [*given.plan.warnings, *(t for t in state.warnings if not t.endswith(known))]
+    warnings = list(given.plan.warnings)
+    warnings += [
+        f"{', '.join(names)}: {t}" for t, names in state.warnings.items() if t not in warnings
+    ]
     if missing and not tries_left:
         warnings.append(f"the search stopped after {most} layouts. A higher --layouts runs more")
     tried = sorted(state.tried, key=lambda each: (not each.fits, each.counts.cost))

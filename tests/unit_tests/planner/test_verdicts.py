@@ -99,4 +99,4 @@ def test_a_layout_that_megatron_refuses_is_named_and_the_search_goes_on():
 
     result, _ = searched(answer, 80, wanted=1)
     assert "TP=" in result.layouts_that_fit[0].name
-    assert result.warnings[0].endswith("was left out: Megatron refuses these flags: no")
+    assert result.warnings[0].endswith("left out: Megatron refuses these flags: no")

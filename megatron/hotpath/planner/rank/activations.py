@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch.nn.modules import module as modules
 
-_LOSS_AND_BATCH = "outside the model"
+_MODEL = "the model itself (its loss)"
+_OUTSIDE = "outside the model"
 _BACKWARD = "backward pass"
 
 
@@ -30,7 +31,7 @@ class ByModule:
     def __init__(self, model: list[Any]) -> None:
         # Layers and experts differ only in their number, so they are summed.
         self._names = {
-            id(module): re.sub(r"\b\d+\b", "*", re.sub(r"^(module\.?)+", "", name)) or "model"
+            id(module): re.sub(r"\b\d+\b", "*", re.sub(r"^(module\.?)+", "", name)) or _MODEL
             for chunk in model
             for name, module in chunk.named_modules()
         }
@@ -40,7 +41,7 @@ class ByModule:
             modules.register_module_forward_hook(self._leave, always_call=True),
         ]
         torch.cuda.memory._record_memory_history(context=None, clear_history=True)
-        _label(_LOSS_AND_BATCH)
+        _label(_OUTSIDE)
 
     def _enter(self, module: Any, inputs: Any) -> None:
         if not torch.compiler.is_compiling() and id(module) in self._names:
@@ -51,7 +52,7 @@ class ByModule:
         if not torch.compiler.is_compiling() and id(module) in self._names:
             self._labels.stack.pop()
             is_main = threading.current_thread() is threading.main_thread()
-            _label(next(reversed(self._labels.stack), _LOSS_AND_BATCH if is_main else ""))
+            _label(next(reversed(self._labels.stack), _OUTSIDE if is_main else ""))
 
     def stop(self) -> dict[str, int]:
         """Return the bytes under each label, at the moment when their sum was highest."""

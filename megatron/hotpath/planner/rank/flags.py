@@ -46,6 +46,10 @@ _OFF_WITH_A_WARNING = {
     "allowance",
     "nccl_ub": "--use-nccl-ub is not simulated. Its buffers are planned as ordinary ones",
 }
+_OFFLOADING = ("fine_grained_activation_offloading", "cpu_offloading_num_layers")
+_OFFLOADS = (
+    "activations are offloaded at once here. A real copy takes time, so more memory may be reserved"
+)
 _OVERLAP_BUFFERS = 12  # Transformer Engine has one for each product that it can overlap
 _LEAST_MICROBATCHES = 3
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
@@ -136,6 +140,8 @@ def adapt(args: Any, scratch: Path) -> Run:
         overlap_buffers=args.tp_comm_overlap * _OVERLAP_BUFFERS * tokens * args.hidden_size * 2,
         warnings=[text for name, text in _OFF_WITH_A_WARNING.items() if getattr(args, name, None)],
     )
+    if any(getattr(args, name, None) for name in _OFFLOADING):
+        run.warnings.append(_OFFLOADS)
 
     if args.sft:  # its dataset has no mask
         args.create_attention_mask_in_dataloader = False
