@@ -19,6 +19,8 @@ from megatron.hotpath.reports import show
 from megatron.hotpath.reports.views.plan import describe
 
 _MOST_GPUS = 2**17
+_GPUS_PER_NODE = 8
+_IMBALANCE = 2.0
 _MOST_JOBS = 8  # a login node is shared
 
 
@@ -63,14 +65,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--gpus-per-node",
         type=_number(int, 1, _MOST_GPUS),
-        default=8,
+        default=_GPUS_PER_NODE,
         metavar="N",
         help="GPUs that share NVLink, for the search (default: %(default)s)",
     )
     add(
         "--imbalance",
         type=_number(float, 1, 1024),
-        default=2.0,
+        default=_IMBALANCE,
         metavar="X",
         help="it must still fit if a rank's experts get X times their share (default: %(default)s)",
     )
@@ -102,10 +104,9 @@ def main(args: argparse.Namespace) -> int:
     _check(args, given)
     from megatron.hotpath.planner import dry_runs, search, stages
 
-    chosen, flags = settings.parse(given, os.environ)
     script = args.script and os.path.realpath(args.script)
     job = stages.Job(
-        Request(script, flags, args.imbalance, by_module=True),
+        Request(script, given, args.imbalance, by_module=True),
         gpus=args.gpus,
         gpu=args.gpu,
         memory_bytes=math.floor((args.memory_gib or gpus.GPUS[args.gpu].memory_gib) * gpus.GIB),
@@ -114,7 +115,7 @@ def main(args: argparse.Namespace) -> int:
     )
     with (
         exit_on_sigterm(),
-        dry_runs.runner(_environment(chosen), args.jobs, args.timeout) as runner,
+        dry_runs.runner(os.environ, args.jobs, args.timeout) as runner,
     ):
         _print_progress("running the job on a simulated GPU")
         planned = stages.plan(job, runner, _print_progress)
@@ -135,26 +136,19 @@ def _check(args: argparse.Namespace, flags: list[str]) -> None:
             f"expected one of Megatron's flags after --, and got {flags[0]!r}. Leave out the "
             "launcher, and name a script with --script"
         )
+    settings.parse(flags, os.environ)
     if args.script and not args.script.is_file():
         raise UsageError(f"there is no script at {str(args.script)!r}")
     if importlib.util.find_spec("megatron.hotpath.simgpu") is None:
         raise HotpathError("a vendored tree has no simulated GPU. Install hotpath with pip to plan")
 
 
-def _environment(chosen: settings.Settings) -> dict[str, str]:
-    """Return our environment with the job's choice of patches, and no other setting of ours."""
-    ours = {option.variable for option in settings.OPTIONS.values()} | {settings.VERIFY_VARIABLE}
-    return {name: value for name, value in os.environ.items() if name not in ours} | {
-        "HOTPATH_DISABLE": ",".join(chosen.disable),
-        "HOTPATH_ENABLE": ",".join(chosen.enable),
-    }
-
-
 def _own_words(args: argparse.Namespace) -> list[str]:
     """Return the options that describe the job's hardware and script, for the next command."""
     words = ["--gpus", str(args.gpus), "--gpu", args.gpu]
-    for name in ("memory_gib", "allowance_gib", "script"):
-        if (value := getattr(args, name)) is not None:
+    defaults = {"imbalance": _IMBALANCE, "gpus_per_node": _GPUS_PER_NODE}
+    for name in ("memory_gib", "allowance_gib", *defaults, "script"):
+        if (value := getattr(args, name)) != defaults.get(name):
             words += [f"--{name.replace('_', '-')}", str(value).removesuffix(".0")]
     return words
 

@@ -21,13 +21,14 @@ _OURS = """
     --microbatch-group-size-per-virtual-pipeline-stage --decoder-first-pipeline-num-layers
     --decoder-last-pipeline-num-layers --account-for-embedding-in-pipeline-split
     --account-for-loss-in-pipeline-split --hierarchical-context-parallel-sizes
-    --eval-micro-batch-size
+    --cp-comm-type --eval-micro-batch-size
 """.split()
 _NEED_TENSOR_RANKS = ("--tp-comm-overlap",)
 _NEED_CHUNKS = (
     "--overlap-param-gather-with-optimizer-step",
     "--overlap-p2p-communication-warmup-flush",
 )
+_EXPERT_OVERLAP = ("--overlap-moe-expert-parallel-comm", "--delay-wgrad-compute")
 _NEED_STAGES = ("--defer-embedding-wgrad-compute", "--wgrad-deferral-limit")
 
 
@@ -50,10 +51,11 @@ def _splits(
         yield from ((1, (first, layers - first)) for first in firsts if 2 * first != layers)
     elif stages > 2:
         left = layers - (share + 1) * (stages - 2)
+        if left < 2 and layers % stages:  # the ends must take what is over instead
+            left = layers - share * (stages - 2)
         if left >= 2:
-            yield from (
-                (1, ends) for ends in {(left // 2, -(-left // 2)), (-(-left // 2), left // 2)}
-            )
+            halves = left // 2, left - left // 2
+            yield from ((1, ends) for ends in {halves, (halves[1], halves[0])})
 
 
 def candidates(shape: Shape, cluster: Cluster) -> Iterator[Layout]:
@@ -64,17 +66,17 @@ def candidates(shape: Shape, cluster: Cluster) -> Iterator[Layout]:
     pipelines = [1] if shape.fsdp else [n for n in ranks if n <= model.layers]
     most_context = max(model.sequence // _LEAST_TOKENS, 1) if shape.has_engine else 1
     contexts = [n for n in ranks if n <= most_context]
+    micro_batches = [1] if shape.packed else sorted({*_MICRO_BATCHES, shape.layout.micro_batch})
+    recomputes = ["none", "selective", "full"] if shape.recomputable else ["none", "full"]
     for tensor, pipeline, context in itertools.product(tensors, pipelines, contexts):
         replicas, left = divmod(cluster.gpus, tensor * pipeline * context)
         if left or (context > 1 and model.sequence % (2 * context * tensor)):
             continue
         experts = [n for n in _divisors(model.experts or 1) if cluster.gpus // pipeline % n == 0]
-        for micro_batch in sorted({*_MICRO_BATCHES, shape.layout.micro_batch}):
+        for micro_batch in micro_batches:
             microbatches, left = divmod(cluster.global_batch, micro_batch * replicas)
             splits = () if left else _splits(model.layers, pipeline, microbatches)
-            for split, expert, recompute in itertools.product(
-                splits, experts, ("none", "selective", "full")
-            ):
+            for split, expert, recompute in itertools.product(splits, experts, recomputes):
                 yield Layout(tensor, pipeline, context, expert, micro_batch, recompute, *split)
 
 
@@ -115,9 +117,7 @@ def _own_flags(layout: Layout, shape: Shape, global_batch: int) -> dict[str, lis
     if layout.recompute == "full":
         flags |= {"--recompute-method": "uniform", "--recompute-num-layers": 1}
     if layout.recompute == "selective":
-        # Fused attention keeps no scores, so recomputing it would save nothing.
-        modules = ["mlp"] if shape.has_engine else ["core_attn", "mlp"]
-        flags["--recompute-modules"] = " ".join(modules + ["moe_act"] * shape.grouped_experts)
+        flags["--recompute-modules"] = " ".join(shape.recomputable)
     return {flag: str(value).split() for flag, value in flags.items()}
 
 
@@ -144,16 +144,16 @@ def as_flags(given: Sequence[str], layout: Layout, shape: Shape, global_batch: i
     dropped.update(_NEED_TENSOR_RANKS if layout.tensor == 1 else ())
     dropped.update(_NEED_CHUNKS if layout.chunks == 1 else ())
     dropped.update(_NEED_STAGES if layout.pipeline == 1 else ())
+    if layout.expert == 1 or layout.recompute == "full" or layout.pipeline > layout.chunks == 1:
+        dropped.update(_EXPERT_OVERLAP if _EXPERT_OVERLAP[0] in given else ())
     before = {flag: values for flag, *values in _grouped(given)}
     kept, is_kept = [], True
     for word in given:
         is_kept = word.partition("=")[0] not in dropped if word.startswith("--") else is_kept
         kept += [word] * is_kept
     # A size of 1 is Megatron's default, except for the experts' tensor parallelism.
-    for kind in ("tensor-model", "pipeline-model", "context", "expert-model"):
-        before.setdefault(flag := f"--{kind}-parallel-size", ["1"])
-        if own.get(flag, ["1"]) == before[flag] == ["1"] and flag not in own:
-            del before[flag]
-    add = [w for flag, values in own.items() if before.get(flag) != values for w in (flag, *values)]
+    sizes = ("tensor-model", "pipeline-model", "context", "expert-model")
+    has = {f"--{kind}-parallel-size": ["1"] for kind in sizes} | before
+    add = [w for flag, values in own.items() if has.get(flag) != values for w in (flag, *values)]
     whole = [*kept, *(word for flag, values in own.items() for word in (flag, *values))]
     return Changes(whole, add, [flag for flag in before if flag in dropped and flag not in own])

@@ -9,7 +9,7 @@ REQUEST, SHAPE, OUTCOME = "request.json", "shape.json", "outcome.json"
 
 class Request(msgspec.Struct, frozen=True):
     script: str | None  # None for ours
-    flags: list[str]  # Megatron's alone
+    flags: list[str]
     imbalance: float  # a rank's experts get this many times their share, in one more step
     by_module: bool  # find which modules hold the activations, which takes time
 
@@ -60,8 +60,10 @@ class Shape(msgspec.Struct, frozen=True):
     in_flight: list[int]  # the most forward passes whose activations each stage holds
     has_engine: bool  # it uses Transformer Engine's layers
     shards_optimizer: bool  # it has the distributed optimizer, or could have
-    fsdp: bool
-    grouped_experts: bool  # one kernel runs them all, which recomputing their activation needs
+    recomputable: list[str]  # the modules whose recomputation would save memory
+    fsdp: bool = False
+    packed: bool = False
+    resumes: bool = False  # it loads its optimizer's state
 
 
 class Parts(msgspec.Struct, frozen=True):

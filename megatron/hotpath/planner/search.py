@@ -71,7 +71,10 @@ class _Search:
         self._job, self._shape = job, given.shape
         self._cluster = Cluster(job.gpus, gpus_per_node, given.shape.global_batch)
         self._corrections = _Corrections()
-        self._corrections.learn(self._option(given.shape.layout), given.plan)
+        # Only its state counts, since it may recompute its activations as no layout does.
+        own = self._option(given.shape.layout)
+        unlike_any = msgspec.structs.replace(own.layout, recompute="its own")
+        self._corrections.learn(own._replace(layout=unlike_any), given.plan)
         options = map(self._option, layouts.candidates(given.shape, self._cluster))
         self.waiting = sorted(
             options, key=lambda o: (round(o.counts.cost, 3), -o.layout.micro_batch)
@@ -167,6 +170,12 @@ def search(
     warnings += [
         f"{', '.join(names)}: {t}" for t, names in state.warnings.items() if t not in warnings
     ]
+    if given.shape.resumes and any(each.fits for each in state.tried):
+        warnings.append(
+            "with another tensor or pipeline size, a job cannot load the optimizer's state from a "
+            "checkpoint that was saved without --dist-ckpt-optim-fully-reshardable. Save one with "
+            "that flag first, or resume with --no-load-optim"
+        )
     if missing and not tries_left:
         warnings.append(f"the search stopped after {most} layouts. A higher --layouts runs more")
     tried = sorted(state.tried, key=lambda each: (not each.fits, each.counts.cost))

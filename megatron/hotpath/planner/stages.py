@@ -182,8 +182,6 @@ def _planned(job: Job, shape: Shape, runs: dict[int, _Run]) -> Planned:
     ]
     warnings = dict.fromkeys(text for run in runs.values() for text in run.outcome.warnings)
     if any(run.outcome.out_of_memory for run in runs.values()):
-        warnings[f"a rank needs more than {_UNLIMITED_GIB:,} GiB, so its figures are too low"] = (
-            None
-        )
+        warnings["the simulated GPU itself ran out of memory, so the figures are too low"] = None
     result = Plan(job.gpus, job.gpu, job.memory_bytes, job.request.imbalance, stages, [*warnings])
     return Planned(result, shape)

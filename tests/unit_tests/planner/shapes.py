@@ -19,7 +19,7 @@ DENSE = Model(
 )
 
 
-def shape(model=DENSE, stages=1):
+def shape(model=DENSE, stages=1, **more):
     return Shape(
         model=model,
         layout=Layout(pipeline=stages),
@@ -30,6 +30,6 @@ def shape(model=DENSE, stages=1):
         in_flight=list(range(stages, 0, -1)),
         has_engine=True,
         shards_optimizer=True,
-        fsdp=False,
-        grouped_experts=False,
+        recomputable=["mlp"],
+        **more,
     )

@@ -74,3 +74,23 @@ def test_flags_that_cannot_be_overridden_are_removed():
     assert changes.flags[:4] == ["--lr", "1", "--save", "a=b"]
     assert set(changes.flags) >= {*changes.add, "--use-distributed-optimizer"}
     assert set(changes.flags).isdisjoint([*changes.remove, "core_attn", given[2]])
+
+
+def test_a_deep_pipeline_gives_its_ends_the_layers_that_are_over():
+    model = msgspec.structs.replace(DENSE, layers=36)
+    found = layouts.candidates(shape(model), Cluster(16, 8, 64))
+    assert {each.ends for each in found if each.pipeline == 16} == {(4, 4)}
+
+
+def test_packed_samples_stay_alone_in_their_microbatch():
+    assert {each.micro_batch for each in layouts.candidates(shape(packed=True), NODE)} == {1}
+
+
+@pytest.mark.parametrize(
+    ("layout", "keeps"),
+    [(Layout(expert=2), True), (Layout(), False), (Layout(expert=2, pipeline=2), False)],
+)
+def test_a_flag_goes_where_the_layout_lacks_what_it_needs(layout, keeps):
+    given = ["--overlap-moe-expert-parallel-comm", "--hotpath-disable", "all"]
+    flags = layouts.as_flags(given, layout, shape(), 64).flags
+    assert flags[: 2 + keeps] == given[not keeps :]

@@ -72,9 +72,9 @@ def test_stages_that_are_alike_run_once():
     assert middle == [(20, False), (18, False), (16, True)]
 
 
-def searched(answer, memory_gib, wanted=2):
+def searched(answer, memory_gib, wanted=2, activations=42):
     runner, given = Runner(answer), job(memory_gib)
-    planned = stages.plan(given, Runner(lambda *_: measured(56, 42)), print)
+    planned = stages.plan(given, Runner(lambda *_: measured(56, activations)), print)
     options = {"wanted": wanted, "gpus_per_node": 8, "progress": print}
     return search.search(given, planned, runner, **options), runner.runs
 
@@ -89,6 +89,14 @@ def test_the_search_stops_at_the_cheapest_layouts_of_different_parallelism():
 def test_the_search_runs_nothing_that_cannot_hold_its_parameters():
     result, runs = searched(lambda *_: measured(), 12)
     assert runs == [] and result.search.pruned == result.search.considered > 100
+
+
+def test_a_wasteful_job_does_not_make_every_layout_look_large():
+    names = [
+        [each.name for each in searched(lambda *_: measured(), 80, activations=n)[0].search.layouts]
+        for n in (42, 4200)
+    ]
+    assert names[0] == names[1]
 
 
 def test_a_layout_that_megatron_refuses_is_named_and_the_search_goes_on():

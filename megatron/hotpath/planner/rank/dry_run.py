@@ -81,7 +81,8 @@ class DryRun:
         is_a_check = isinstance(error, AssertionError | ValueError | NotImplementedError)
         is_megatrons = any(f"/megatron/{part}/" in place.filename for part in ("core", "training"))
         where = f"{Path(place.filename).name}:{place.lineno}"
-        if is_megatrons and not self._described and (is_a_check or self._args is None):
+        is_validating = self._args is None and not isinstance(error, ImportError)
+        if is_megatrons and not self._described and (is_a_check or is_validating):
             self.refuse(f"Megatron refuses these flags: {text}")
         if is_megatrons and is_a_check:  # by now, the simulation could also be the cause
             self.refuse(f"Megatron stopped the job in {self._meter.phase}, at {where}: {text}")

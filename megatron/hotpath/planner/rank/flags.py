@@ -22,14 +22,14 @@ _REFUSED = {
     "skip_train": "there is no step to run",
     "yaml_cfg": "its settings bypass the flags",
 }
-# These read data, write files or reach services, and hold no memory on the GPU.
+# These read data, write files, reach services or run beside the training.
 _OFF = """
     data_path train_data_path valid_data_path test_data_path data_args_path per_split_data_args_path
     data_cache_path per_dataset_sequences_path dataloader_fast_cache_load fim_data
     dataloader_defer_npy_index_mmap full_validation multiple_validation_sets train_full_dataset
     start_eval_at_iter tensorboard_dir wandb_project log_progress log_energy log_straggler profile
     use_pytorch_profiler record_memory_history enable_ft_package run_workload_inspector_server
-    gpu_sniff_test_interval check_weight_hash_across_dp_replicas_interval async_save
+    check_weight_hash_across_dp_replicas_interval async_save
     use_persistent_ckpt_worker non_persistent_ckpt_type save_retain_interval save_params_interval
     save_wgrads_interval save_dgrads_interval save_activations_interval
     save_tokens_per_expert_interval exit_duration_in_mins exit_signal_handler iterations_to_skip
@@ -44,6 +44,7 @@ _OFF_WITH_A_WARNING = {
     "dataloader_inter_document_masking": _PACKED,
     "tp_comm_overlap": "--tp-comm-overlap is not simulated. An estimate of its buffers is in the "
     "allowance",
+    "gpu_sniff_test_interval": "the memory of --gpu-sniff-test-interval is not in the peak",
     "nccl_ub": "--use-nccl-ub is not simulated. Its buffers are planned as ordinary ones",
 }
 _OFFLOADING = ("fine_grained_activation_offloading", "cpu_offloading_num_layers")
@@ -66,6 +67,7 @@ class Run(NamedTuple):
     global_batch: int | None
     microbatches: int
     loads_optimizer: bool
+    packed: bool
     overlap_buffers: int
     warnings: list[str]
 
@@ -91,6 +93,24 @@ def group_size(args: Any) -> int:
     return int(given or args.pipeline_model_parallel_size)
 
 
+def _is_packed(args: Any) -> bool:
+    return bool(args.sft or getattr(args, "dataloader_inter_document_masking", False))
+
+
+def _warnings(args: Any) -> list[str]:
+    from megatron.training.checkpointing import checkpoint_exists
+
+    texts = [text for name, text in _OFF_WITH_A_WARNING.items() if getattr(args, name, None)]
+    if any(getattr(args, name, None) for name in _OFFLOADING):
+        texts.append(_OFFLOADS)
+    folders = args.load, args.pretrained_checkpoint
+    if args.use_checkpoint_args and not any(map(checkpoint_exists, folders)):
+        texts.append(
+            "--use-checkpoint-args found no checkpoint here, so the flags alone give the model"
+        )
+    return texts
+
+
 def _refuse_what_is_not_simulated(args: Any) -> None:
     for name, reason in _REFUSED.items():
         if getattr(args, name, None):
@@ -101,6 +121,10 @@ def _refuse_what_is_not_simulated(args: Any) -> None:
             "DeepEP and its kin are not simulated. Plan with alltoall, and add their buffers to "
             "--allowance-gib"
         )
+    if max(getattr(args, f"{kind}gtp_weight_remat_size", 1) for kind in ("", "expert_")) > 1:
+        raise Refusal("weights sharded beyond tensor parallelism (GTP) cannot be planned")
+    if _is_packed(args) and args.micro_batch_size > 1 and args.pipeline_model_parallel_size > 1:
+        raise Refusal("packed sequences need --micro-batch-size 1 with pipeline parallelism")
     if getattr(args, "fp8_dot_product_attention", False):
         raise Refusal("attention in fp8 cannot be planned: only its 16-bit kernels are simulated")
 
@@ -128,23 +152,25 @@ def adapt(args: Any, scratch: Path) -> Run:
     _refuse_what_is_not_simulated(args)
     samples = args.micro_batch_size * args.data_parallel_size
     if scheduled := getattr(args, "step_batch_size_schedule", None):  # it may grow to any size
-        args.global_batch_size = samples * group_size(args) * 2
+        args.global_batch_size = samples * group_size(args) * _LEAST_MICROBATCHES
+    if args.sft:  # its samples can have a length of their own, and have no mask
+        length = getattr(args, "max_seq_length_per_sample", None) or args.seq_length
+        args.seq_length = args.encoder_seq_length = length
+        args.max_position_embeddings = max(args.max_position_embeddings, length)
+        args.create_attention_mask_in_dataloader = False
     warm_up = args.cuda_graph_warmup_steps if _has_graphs(args) else 0
     evaluates = args.eval_iters or getattr(args, "full_validation", False)
     tokens = args.seq_length * args.micro_batch_size // args.context_parallel_size
     run = Run(
         steps=2 + warm_up,
-        global_batch=None if scheduled else args.global_batch_size,
+        global_batch=None if scheduled or args.rampup_batch_size else args.global_batch_size,
         microbatches=args.global_batch_size // samples,
         loads_optimizer=bool(args.load and not args.finetune and not args.no_load_optim),
         overlap_buffers=args.tp_comm_overlap * _OVERLAP_BUFFERS * tokens * args.hidden_size * 2,
-        warnings=[text for name, text in _OFF_WITH_A_WARNING.items() if getattr(args, name, None)],
+        packed=_is_packed(args),
+        warnings=_warnings(args),
     )
-    if any(getattr(args, name, None) for name in _OFFLOADING):
-        run.warnings.append(_OFFLOADS)
 
-    if args.sft:  # its dataset has no mask
-        args.create_attention_mask_in_dataloader = False
     for name in (*_OFF, *_OFF_WITH_A_WARNING):
         if value := getattr(args, name, None):
             empty = isinstance(value, bool) or name == "iterations_to_skip"

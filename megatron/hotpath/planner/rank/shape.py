@@ -116,6 +116,17 @@ def _layout(args: Any, config: Any) -> Layout:
     )
 
 
+def _recomputable(args: Any, config: Any) -> list[str]:
+    modules = {
+        # Fused attention keeps no scores.
+        "core_attn": args.transformer_impl == "local" or args.attention_backend.name == "unfused",
+        # With a bias, Core 0.21's backward pass through a recomputed MLP does not end.
+        "mlp": not config.add_bias_linear,
+        "moe_act": config.num_moe_experts and config.moe_grouped_gemm,
+    }
+    return [name for name, helps in modules.items() if helps]
+
+
 def describe(args: Any, run: flags.Run, vocabulary: int) -> Shape:
     config = core_transformer_config_from_args(args)
     stages = range(args.pipeline_model_parallel_size)
@@ -139,5 +150,7 @@ def describe(args: Any, run: flags.Run, vocabulary: int) -> Shape:
         has_engine=args.transformer_impl == "transformer_engine",
         shards_optimizer=args.use_distributed_optimizer or args.optimizer == "adam",
         fsdp=flags.uses_fsdp(args),
-        grouped_experts=bool(config.num_moe_experts and config.moe_grouped_gemm),
+        packed=run.packed,
+        resumes=run.loads_optimizer,
+        recomputable=_recomputable(args, config),
     )

@@ -50,6 +50,7 @@ def _peaks(plan: Plan) -> Table:
             f" Not run: {name_numbers('stage', derived)}, worked out from an earlier stage with "
             "the same layers."
         )
+    note += " For a job that will run without hotpath, add --hotpath-disable all to its flags."
     return Table("Peak GiB", [*columns, "Allowance", "Headroom"], rows, note)
 
 
