@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.nn.modules import module as modules
 
+CAN_LABEL = hasattr(torch.cuda.memory, "_set_memory_metadata")  # an older torch cannot
 _MODEL = "the model itself (its loss)"
 _OUTSIDE = "outside the model"
 _BACKWARD = "backward pass"

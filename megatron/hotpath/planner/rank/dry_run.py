@@ -16,7 +16,7 @@ from megatron.hotpath.engine import Call, Patch, Swap
 from megatron.hotpath.job.loops import BRIDGE, MEGATRON_LM, Loop
 from megatron.hotpath.planner import messages
 from megatron.hotpath.planner.rank import data, flags
-from megatron.hotpath.planner.rank.activations import ByModule
+from megatron.hotpath.planner.rank.activations import CAN_LABEL, ByModule
 from megatron.hotpath.planner.rank.meter import Meter
 
 _LOOP = "megatron.training.training"
@@ -167,7 +167,7 @@ class DryRun:
     def _stepping(self, loop: Loop, call: Call) -> Iterator[None]:
         self._step, self._updated, retries = self._step + 1, False, _retries()
         self._meter.begin("step")
-        if self._step == self._run.steps and self._request.by_module:
+        if self._step == self._run.steps and self._request.by_module and CAN_LABEL:
             self._by_module = ByModule(self._meter.model)
         yield
         if not self._updated and self._meter.optimizer.get_parameters():
