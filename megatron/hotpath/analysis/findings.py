@@ -1,4 +1,4 @@
-"""A finding is one cause of lost time. `hotpath report` and `hotpath trace` share the type."""
+"""A finding is a cause of lost time, or a leak, in `hotpath report` or `hotpath trace`."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ Cause = Literal[
     "periodic_stall",
     "cpu_contention",
     "launch_bound",
+    "gpu_memory_growth",
+    "host_memory_growth",
     "hang",
     "unexplained",
 ]
@@ -30,7 +32,7 @@ CAUSES: tuple[Cause, ...] = get_args(Cause)
 class Finding:
     cause: Cause
     ranks: Sequence[int]  # the ranks at fault, not those that wait for them
-    ms_per_step: float | None  # None if the cost cannot be measured
+    ms_per_step: float | None  # None if the cause costs no step time, or that cannot be measured
     evidence: str
     advice: str
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from megatron.hotpath.analysis.failures import explain
+from megatron.hotpath.analysis.failures.failure import Failure
 from megatron.hotpath.analysis.findings import Finding
 from megatron.hotpath.analysis.sources.flight_recorder import Dumps
 from megatron.hotpath.formats import frames, record
@@ -36,11 +38,13 @@ class StatusResult:
     step_ms: float | None = None
     follow_up: FollowUp | None = None
     findings: Sequence[Finding] | None = None  # in the latest steps; None if they were not analysed
+    failure: Failure | None = None
 
 
 def of_job(job: Job) -> StatusResult:
     """Return the status of a job from its watchdog's files."""
     status = verdict.of(job)
+    failure = explain.of_job(job, status)
     locations = {rank: Location(h.phase, tuple(h.stack)) for rank, h in job.heartbeats.items()}
     return StatusResult(
         job.directory,
@@ -48,14 +52,16 @@ def of_job(job: Job) -> StatusResult:
         job.warnings,
         _stack_groups(status, locations),
         step_ms=1000 * job.step_seconds or None,
-        follow_up=_follow_up(job, status),
+        follow_up=_follow_up(job, status, failure),
+        failure=failure,
     )
 
 
 def of_dumps(path: Path, dumps: Dumps) -> StatusResult:
     """Return the status of a job from its flight-recorder dumps, which no other command reads."""
     status = _status_from_dumps(dumps)
-    return StatusResult(path, status, dumps.warnings, _stack_groups(status, {}))
+    failure = explain.of_a_hang(status) if status.state == "hung" else None
+    return StatusResult(path, status, dumps.warnings, _stack_groups(status, {}), failure=failure)
 
 
 def as_finding(status: JobStatus) -> Finding | None:
@@ -67,10 +73,7 @@ def as_finding(status: JobStatus) -> Finding | None:
         [culprit.rank for culprit in status.culprits],
         None,
         f"{status.headline} {status.evidence}",
-        "Start at the line where the rank at fault stopped. If other ranks pass that line with the "
-        "same code and similar data, suspect its node."
-        if status.culprits
-        else "No rank stands out, so look for what all ranks share, such as a filesystem.",
+        explain.of_a_hang(status).advice,
     )
 
 
@@ -96,7 +99,7 @@ def _stack_groups(status: JobStatus, locations: dict[int, Location]) -> list[Sta
     return group_by_stack(locations | newer)
 
 
-def _follow_up(job: Job, status: JobStatus) -> FollowUp | None:
+def _follow_up(job: Job, status: JobStatus, failure: Failure | None) -> FollowUp | None:
     """Return the command that works in this state and adds to the status, if there is one."""
     can_answer = bool(job.alive) and status.state not in ("finished", "stopped")
     if can_answer and status.is_stuck:
@@ -107,5 +110,7 @@ def _follow_up(job: Job, status: JobStatus) -> FollowUp | None:
         return FollowUp("report")
     if can_answer:
         return FollowUp("capture_stacks")
+    if failure and failure.memory:  # its advice says what to do, and the machine is not at fault
+        return None
     died_at_start = status.state == "stopped" and not job.step_seconds
     return FollowUp("doctor") if died_at_start else None

@@ -32,6 +32,14 @@ def format_size(size: float) -> str:
     return f"{size:.0f} B"
 
 
+def binary_size(size: float) -> str:
+    """Return a number of bytes in binary units, as memory is sold and torch counts: `1.50 GiB`."""
+    for power, prefix in reversed(list(enumerate("KMGT", 1))):
+        if (value := size / 1024**power) >= 0.9995:
+            return f"{value:,.{2 if value < 100 and power > 2 else 1}f} {prefix}iB"
+    return f"{size:.0f} B"
+
+
 def name_numbers(noun: str, numbers: Iterable[int], limit: int = 8) -> str:
     """Return text such as `rank 3` or `ranks 0-3, 7`, with at most `limit` ranges."""
     ordered = sorted({int(number) for number in numbers})

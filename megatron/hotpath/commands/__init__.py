@@ -20,7 +20,7 @@ VERBS = {
     "verify": "run your job stock and patched for a few steps, and compare every bit",
     "report": "say why a recorded run's steps are slow",
     "status": "say whether a job is running, and which rank has hung or crashed it",
-    "capture": "ask a running job for its stacks, an audit, a profile or its time by layer",
+    "capture": "ask a running job for its stacks, an audit, a profile, or its time or memory",
     "compare": "show what changed between two runs or traces",
     "trace": "answer questions about PyTorch profiler traces and Nsight Systems exports",
     "storage": "measure whether storage can feed the GPUs, past the page cache",

@@ -11,6 +11,7 @@ from typing import Literal
 import msgspec
 
 from megatron.hotpath.formats.collectives import RankCollectives
+from megatron.hotpath.formats.memory import HostMemory, OutOfMemory
 from megatron.hotpath.formats.record import Index
 
 FORMAT = 1
@@ -21,10 +22,11 @@ _MEGATRONS_TIMEOUT_SECONDS = 600
 START_UP, SHUTDOWN = "start-up", "shutdown"  # the phases before and after the training loop
 
 # "nan" stands for Inf too. hotpath 0.1 stored no kind, so its failures all read as "error".
-type FailureKind = Literal["error", "gpu_memory", "host_memory", "nan"]
+# "killed" means that a loader worker was killed.
+type FailureKind = Literal["error", "gpu_memory", "host_memory", "nan", "killed"]
 
 
-def file_of(folder: Path, rank: int, kind: Literal["pulse", "stacks", "slow"]) -> Path:
+def file_of(folder: Path, rank: int, kind: Literal["pulse", "stacks", "slow", "memory"]) -> Path:
     return folder / f"rank-{rank:05d}.{kind}"
 
 
@@ -67,6 +69,7 @@ class Failure(msgspec.Struct):
     secondary: bool  # another rank's failure would explain it, as with a communication error
     # A `FailureKind`, stored as any text so that a kind from a later version can be read.
     kind: str = "error"
+    gpu: OutOfMemory | None = None  # for the kind "gpu_memory"
 
 
 class Heartbeat(msgspec.Struct, kw_only=True):
@@ -105,6 +108,9 @@ class Heartbeat(msgspec.Struct, kw_only=True):
     failure: Failure | None = None
     ending: Literal["finished", "exception", "signal", "exit"] | None = None
     exit_code: int | None = None  # if Megatron's loop chose one
+    skips_training: bool = False  # the job only evaluates, so it ends outside the loop
+    loading: bool = False  # the rank is loading a checkpoint, or failed while it did
+    host_memory: HostMemory | None = None
 
     @property
     def hang_seconds(self) -> float:

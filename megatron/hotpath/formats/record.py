@@ -52,6 +52,13 @@ class Counts(NamedTuple):
     # Passes whose waits inside a tensor or expert group were timed on a GPU.
     sampled_passes: int = 0
     sampled_wait_us: int = 0
+    # Earlier records of format 2 lack the rest. A start line lists the counts that it has.
+    held_bytes: int = 0  # allocated on the GPU between the last backward pass and the update
+    # The latest sample of host memory, without the page cache.
+    host_bytes: int = 0  # the rank's own process
+    workers_bytes: int = 0  # its children
+    host_used_bytes: int = 0  # all the processes under the limit that has least room
+    host_limit_bytes: int = 0  # that limit: a cgroup's, or the node's RAM
 
 
 COUNTS: tuple[str, ...] = Counts._fields

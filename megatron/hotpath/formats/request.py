@@ -19,7 +19,7 @@ POLL_SECONDS = 2 * HEARTBEAT_SECONDS
 MOST_STEPS = 100
 _MOST_BYTES = 8 << 20
 
-Kind = Literal["stacks", "audit", "profile", "modules"]
+Kind = Literal["stacks", "audit", "profile", "modules", "memory"]
 
 
 class Request(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -41,6 +41,26 @@ class Module(msgspec.Struct):
     activation_bytes: int  # what the forward pass left allocated, for one microbatch
 
 
+class Holder(msgspec.Struct):
+    """The GPU memory that one line allocated and still held."""
+
+    line: str  # empty where no Python ran, as in most of a backward pass
+    peak_bytes: int  # at the peak of the captured steps
+    held_bytes: int  # after the last of them
+
+
+class MemoryUse(msgspec.Struct):
+    """A summary of torch's memory snapshot."""
+
+    peak_bytes: int
+    held_bytes: int
+    reserved_bytes: int
+    # The parts of the first two that were allocated before the capture, and so have no line.
+    older_peak_bytes: int
+    older_held_bytes: int
+    holders: list[Holder]
+
+
 class Answer(msgspec.Struct, kw_only=True, omit_defaults=True):
     format: int
     rank: Index
@@ -52,6 +72,7 @@ class Answer(msgspec.Struct, kw_only=True, omit_defaults=True):
     audit: list[str] = []
     audit_digest: str = ""  # equal on ranks whose audits found the same call sites
     modules: list[Module] = []
+    memory: MemoryUse | None = None
 
 
 def results_of(directory: Path, request: Request) -> Path:
@@ -61,6 +82,10 @@ def results_of(directory: Path, request: Request) -> Path:
 
 def answer_file(results: Path, rank: int) -> Path:
     return results / f"rank-{rank:05d}.answer"
+
+
+def snapshot_file(results: Path, rank: int) -> Path:
+    return results / f"rank-{rank:05d}.pickle"
 
 
 def read(path: Path, known: bytes) -> bytes:

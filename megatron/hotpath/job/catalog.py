@@ -4,6 +4,7 @@ from megatron.hotpath.job.loops import phases
 from megatron.hotpath.job.monitors.audit import patch as audit
 from megatron.hotpath.job.monitors.capture import patch as capture
 from megatron.hotpath.job.monitors.nvtx import nvtx_decorator, nvtx_names, nvtx_ranges
+from megatron.hotpath.job.monitors.oom import patch as oom
 from megatron.hotpath.job.monitors.profiler import patch as profiler
 from megatron.hotpath.job.monitors.record import patch as record
 from megatron.hotpath.job.monitors.timers import patch as timers
@@ -83,7 +84,7 @@ PATCHES = (
     audit.PATCH,
     profiler.PATCH,
     steady_gc.PATCH,
-    watchdog.PATCH.extended_by(capture.SWAPS),
+    watchdog.PATCH.extended_by([*oom.SWAPS, *capture.SWAPS]),
     random_reads.PATCH,
     startup.PATCH,  # last, so that patches step aside before any of their hooks on `train` runs
 )

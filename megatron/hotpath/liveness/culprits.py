@@ -56,7 +56,12 @@ class JobStatus:
 
     @property
     def headline(self) -> str:
-        """The state and the first culprit, as `status`, `report` and the job's log all begin."""
+        """The state, the first culprit and its note, as the job's log has them."""
+        return f"{self.short_headline} {self.culprits[0].note if self.culprits else ''}".strip()
+
+    @property
+    def short_headline(self) -> str:
+        """The state and the first culprit, as `status` and `report` begin."""
         where = f" in step {self.step}" if self.step else ""
         after = ", after a hang" if self.had_hung else ", after a stall" if self.had_stalled else ""
         finished = f" after step {self.step}" if self.step else ""
@@ -75,7 +80,7 @@ class JobStatus:
         facts = {"on": first.host, "in": first.phase, "at": frames.short(first.line or "")}
         if place := ", ".join(f"{word} {fact}" for word, fact in facts.items() if fact):
             text += f". Rank {first.rank}: {place}" if self.culprits[1:] else f", {place}"
-        return f"{text}. {first.note}".strip()
+        return f"{text}."
 
 
 class Location(NamedTuple):
@@ -157,16 +162,18 @@ def _describe(job: Job, rank: int) -> Culprit:
             heartbeat.failure.stack,
             f"It failed with {heartbeat.failure.text}",
         )
+    elif rank in job.died and rank in job.vanished:
+        culprit.step, culprit.phase, culprit.stack = job.step, job.lasting_phase(rank), []
+        culprit.note = "It has gone silent: its process has ended, and left no error."
     elif dump and (dump.cause == "frozen" or not stall):
         culprit.stack = last_stack(job, rank)
         _fill_in_from_dump(culprit, dump)
     elif not stall and heartbeat.ending:
         culprit.note = "It has exited."
     elif rank not in job.alive and (job.alive or not stall):
-        culprit.note = (
-            "It has gone silent: stopped, killed, or cut off from this folder. "
-            "Its phase and line are from its last heartbeat."
-        )
+        culprit.note = "It has gone silent: stopped, killed, or cut off from this folder."
+        if not stall:  # then it has run on since its last heartbeat, and that line would mislead
+            culprit.step, culprit.phase, culprit.stack = job.step, job.lasting_phase(rank), []
     elif stall and stall.stream and not stall.stream.waiting:
         culprit.phase = stall.stream.phase
     elif stall and _is_idle(heartbeat.stack) and (child := _stuck_child(stall.children)):

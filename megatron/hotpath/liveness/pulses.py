@@ -6,6 +6,7 @@ import math
 import os
 import re
 import time
+from collections.abc import Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -16,6 +17,7 @@ from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.base.redaction import without_credentials
 from megatron.hotpath.base.text import name_numbers
 from megatron.hotpath.formats import frames, pulse
+from megatron.hotpath.formats.phases import OCCASIONAL
 from megatron.hotpath.formats.pulse import HEARTBEAT_SECONDS, Heartbeat
 
 _FRESH_SECONDS = 2 * HEARTBEAT_SECONDS
@@ -29,6 +31,7 @@ _HEADING = re.compile(r"^(?:(?:Current t|T)hread (\w+).*|Stack) \(most recent ca
 _CRASH = re.compile(r"^Fatal Python error: (.*)$", re.M)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.M)
 _REPORT = re.compile(r"^Silent for (\d+\.\d) s, quiet for (\d+\.\d) s: (\w+)$", re.M)
+_ENDED = re.compile(r"^Process (\d{1,10}) has ended\. Recent kills for memory: (\d{1,10})$", re.M)
 _TAIL_BYTES = 1 << 18
 
 _decode = msgspec.json.Decoder(Heartbeat).decode
@@ -67,6 +70,25 @@ class Job:
     warnings: list[str] = field(default_factory=list)
     # The ranks that run no Python, but whose sentinels still write.
     frozen: set[int] = field(default_factory=set)
+    # The ranks whose sentinels saw them die, each with the number of processes of its cgroup that
+    # the kernel had just killed for memory.
+    died: dict[int, int] = field(default_factory=dict)
+
+    @functools.cached_property
+    def vanished(self) -> set[int]:
+        """The ranks that no longer write, and left no ending, error or signal's stack behind."""
+        spoke = {rank for rank, dump in self.stack_dumps.items() if dump.cause != "frozen"}
+        spoke |= {rank for rank, each in self.heartbeats.items() if each.ending or each.failure}
+        return self.heartbeats.keys() - self.alive - self.frozen - spoke
+
+    def lasting_phase(self, rank: int) -> str | None:
+        """Return a silent rank's phase, if it is a long one that the job has not gone beyond.
+
+        The phases of an ordinary step are shorter than the time between two heartbeats.
+        """
+        heartbeat = self.heartbeats[rank]
+        is_long = heartbeat.phase in (pulse.START_UP, pulse.SHUTDOWN, *OCCASIONAL)
+        return heartbeat.phase if is_long and heartbeat.step == (self.step or 0) else None
 
     @functools.cached_property
     def step(self) -> int | None:
@@ -107,7 +129,8 @@ def read(directory: Path) -> Job:
         if each and not each.ending and abs(time.time() - each.time) >= _FRESH_SECONDS
     }
     read_at |= {rank: time.monotonic() for rank, dump in dumps_before.items() if dump}
-    alive = _ranks_still_writing(files, found, read_at)
+    died = _ranks_that_died(directory, found)
+    alive = _ranks_still_writing(files, found, read_at, died.keys())
     heartbeats = {rank: each for rank, each in found.items() if each and each.rank == rank}
     for failure in filter(None, (each.failure for each in heartbeats.values())):
         failure.text = without_credentials(failure.text)  # hotpath 0.1 did not redact it
@@ -129,11 +152,14 @@ def read(directory: Path) -> Job:
 
     job = Job(directory, newest.world_size, heartbeats, alive, {})
     for rank in heartbeats.keys() - alive:
+        if rank in died:
+            job.died[rank] = died[rank]
         if dump := read_stack_dump(_stacks_file(directory, rank)):
             job.stack_dumps[rank] = dump
             age = abs(time.time() - _modified_at(_stacks_file(directory, rank)))
             is_new = dump != dumps_before.get(rank, dump) or age < _FRESH_SECONDS
-            if dump.cause == "frozen" and is_new and not heartbeats[rank].ending:
+            has_ended = heartbeats[rank].ending or rank in died
+            if dump.cause == "frozen" and is_new and not has_ended:
                 job.frozen.add(rank)
     if others:
         job.warnings.append(f"Another job is writing here too, as {name_numbers('rank', others)}.")
@@ -178,8 +204,22 @@ def _read_heartbeat(path: Path) -> Heartbeat | None:
     return None
 
 
+def _ranks_that_died(directory: Path, found: dict[int, Heartbeat | None]) -> dict[int, int]:
+    """Return `Job.died`. A heartbeat looks fresh for some seconds after its rank has died."""
+    return {
+        rank: int(kills)
+        for rank, each in found.items()
+        if each and not each.ending
+        for pid, kills in _ENDED.findall(_tail(_stacks_file(directory, rank)))
+        if int(pid) == each.pid
+    }
+
+
 def _ranks_still_writing(
-    files: dict[int, Path], found: dict[int, Heartbeat | None], read_at: dict[int, float]
+    files: dict[int, Path],
+    found: dict[int, Heartbeat | None],
+    read_at: dict[int, float],
+    died: Set[int],
 ) -> set[int]:
     """Return the ranks whose heartbeats are fresh or change, and update `found` with the changes.
 
@@ -188,6 +228,7 @@ def _ranks_still_writing(
     """
     now = time.time()
     ages = {rank: abs(now - p.time) for rank, p in found.items() if p and not p.ending}
+    ages = {rank: age for rank, age in ages.items() if rank not in died}
     # Once a rank has failed, even a fresh heartbeat may be from a rank that died just before.
     failed = any(each and each.ending == "exception" for each in found.values())
     alive = {rank for rank, age in ages.items() if age < _FRESH_SECONDS and not failed}
@@ -205,14 +246,18 @@ def _ranks_still_writing(
     return alive
 
 
-def read_stack_dump(path: Path) -> StackDump | None:
-    """Parse the end of a rank's `.stacks` file. Return None if it holds no dump."""
+def _tail(path: Path) -> str:
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES))
-            text = file.read().decode(errors="replace")
+            return file.read().decode(errors="replace")
     except OSError:
-        return None
+        return ""
+
+
+def read_stack_dump(path: Path) -> StackDump | None:
+    """Parse the end of a rank's `.stacks` file. Return None if it holds no dump."""
+    text = _tail(path)
     _, *parts = _HEADING.split(text)
     by_thread = {
         thread: [frames.frame(file, int(line), name) for file, line, name in _FRAME.findall(body)]

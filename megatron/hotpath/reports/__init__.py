@@ -6,9 +6,17 @@ decides a verdict.
 
 from pathlib import Path
 
-from megatron.hotpath.reports.document import Document, HeatMap, Shares, StepChart, Table, Tracks
+from megatron.hotpath.reports.document import (
+    Document,
+    HeatMap,
+    LineChart,
+    Shares,
+    StepChart,
+    Table,
+    Tracks,
+)
 
-__all__ = ["Document", "HeatMap", "Shares", "StepChart", "Table", "Tracks", "show"]
+__all__ = ["Document", "HeatMap", "LineChart", "Shares", "StepChart", "Table", "Tracks", "show"]
 
 
 def show(document: Document, *, as_json: bool = False, html: str | Path | None = None) -> None:

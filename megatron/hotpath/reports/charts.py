@@ -6,9 +6,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from megatron.hotpath.base.text import name_numbers
+from megatron.hotpath.base.text import binary_size, name_numbers
 from megatron.hotpath.reports.document import (
     HeatMap,
+    LineChart,
     Shares,
     StepChart,
     Tracks,
@@ -37,6 +38,21 @@ class Bars:
     top_ms: float
     steps: tuple[int, int]
     note: str
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    colour: int
+    points: str  # x,y pairs in percent, from the top left
+
+
+@dataclass(frozen=True)
+class Lines:
+    title: str
+    lines: list[Line]
+    top: str
+    steps: tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -136,6 +152,20 @@ def bars(timeline: StepChart) -> Bars | None:
     legend = [(i % COLOURS, name) for i, name in enumerate(timeline.series)]
     steps = timeline.steps[0], timeline.steps[-1]
     return Bars(timeline.title, legend, drawn, top, steps, " ".join(notes))
+
+
+def lines(chart: LineChart) -> Lines:
+    """Lay out a line for each series. A group of steps shows its highest figure."""
+    edges = _edges(len(chart.steps), MAX_COLUMNS)
+    series = {name: np.fmax.reduceat(sizes, edges[:-1]) for name, sizes in chart.bytes.items()}
+    top = max(chart.limit or 1, *(float(sizes.max()) for sizes in series.values()))
+    drawn = []
+    for colour, (name, sizes) in enumerate(series.items()):
+        heights = np.resize(sizes, max(2, len(sizes)))  # a line needs two points
+        points = zip(np.linspace(0, 100, len(heights)), 100 - 100 * heights / top, strict=True)
+        text = " ".join(f"{x:.2f},{y:.2f}" for x, y in points if y < 100)  # 0 is no sample
+        drawn.append(Line(f"{name}: up to {binary_size(sizes.max())}", colour, text))
+    return Lines(chart.title, drawn, binary_size(top), (chart.steps[0], chart.steps[-1]))
 
 
 def cells(heat_map: HeatMap) -> Cells | None:

@@ -8,8 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from megatron.hotpath.analysis.failures.failure import Failure
 from megatron.hotpath.analysis.findings import Finding
 from megatron.hotpath.base.text import name_numbers, printable
+from megatron.hotpath.formats import frames
 
 if TYPE_CHECKING:  # `hotpath doctor` must print where numpy is broken
     from megatron.hotpath.analysis.grids import Grid
@@ -37,6 +39,16 @@ class StepChart:
     title: str
     steps: Sequence[int]
     series: "Mapping[str, Sequence[float] | Grid]"  # name -> milliseconds in each step
+
+
+@dataclass(frozen=True)
+class LineChart:
+    """One line for each series of sizes over the steps. Only the page shows it."""
+
+    title: str
+    steps: Sequence[int]
+    bytes: "Mapping[str, Sequence[float] | Grid]"
+    limit: int | None = None  # the top of the axis, if the sizes have one
 
 
 @dataclass(frozen=True)
@@ -78,6 +90,7 @@ class Tracks:
 class Document:
     title: str
     summary: str = ""
+    failure: Failure | None = None  # shown first. The JSON has it only if `data` does
     tables: Sequence[Table] = ()  # shown before the findings
     findings: Sequence[Finding] | None = None  # None: this command does not look for any
     healthy: str = "Nothing stands out."  # said when the findings are empty
@@ -86,6 +99,7 @@ class Document:
     budget: Shares | None = None
     tracks: Tracks | None = None
     timeline: StepChart | None = None
+    lines: Sequence[LineChart] = ()
     heat_map: HeatMap | None = None
     next_command: str = ""  # quote users' paths with shlex.quote
     # The JSON's keys, other than "format", "findings", "warnings" and "next". Values may be
@@ -121,6 +135,22 @@ def flops_unit(tflops: float) -> FlopsUnit:
         if tflops * unit.per_tflops >= 1:
             return unit
     return FlopsUnit("MFLOP/s", 1e6)
+
+
+def failure_headline(failure: Failure) -> str:
+    """Return a failure's first line, such as `Failure: error on rank 1, in step 5, in forward`."""
+    facts = {
+        "on rank": failure.rank,
+        "in step": failure.step,
+        "in": failure.phase,
+        "at": failure.where and frames.short(failure.where),
+    }
+    place = ", ".join(f"{words} {fact}" for words, fact in facts.items() if fact is not None)
+    return f"Failure: {failure.kind} {place}".strip()
+
+
+def advice_before_command(failure: Failure) -> str:
+    return failure.advice.removesuffix(failure.command or "").strip()
 
 
 def headline(finding: Finding) -> str:

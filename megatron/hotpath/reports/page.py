@@ -8,7 +8,13 @@ import jinja2
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.base.text import printable
 from megatron.hotpath.reports import charts
-from megatron.hotpath.reports.document import Document, format_cell, headline
+from megatron.hotpath.reports.document import (
+    Document,
+    advice_before_command,
+    failure_headline,
+    format_cell,
+    headline,
+)
 
 # Backticks in the middle of a word, as in a user's file name, do not mark code.
 _CODE = re.compile(r"(?<![^\s(])`([^`\n]+)`(?![\w/`])")
@@ -23,11 +29,13 @@ def to_html(document: Document) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(cell=format_cell, headline=headline, split_at_code=_CODE.split)
+    environment.filters.update(failure_headline=failure_headline, advice=advice_before_command)
     page = environment.get_template("page.html").render(
         document=document,
         budget=document.budget and charts.split_bar(document.budget),
         tracks=document.tracks and charts.spans(document.tracks),
         bars=document.timeline and charts.bars(document.timeline),
+        plots=[charts.lines(chart) for chart in document.lines],
         cells=document.heat_map and charts.cells(document.heat_map),
         shades=charts.SHADES,
     )

@@ -12,7 +12,14 @@ from rich.segment import Segments
 from rich.text import Text
 
 from megatron.hotpath.base.text import printable
-from megatron.hotpath.reports.document import Document, Table, format_cell, headline
+from megatron.hotpath.reports.document import (
+    Document,
+    Table,
+    advice_before_command,
+    failure_headline,
+    format_cell,
+    headline,
+)
 
 _LOG_WIDTH = 120  # rich's own 80 columns would fold most tables in a log file
 _MIN_FOLDED_WIDTH = (
@@ -43,6 +50,13 @@ def print_document(document: Document, page: str | Path | None = None) -> None:
     console.print(text(document.title, "bold"), soft_wrap=True)
     if document.summary:
         console.print(text(document.summary), soft_wrap=True)
+    if failure := document.failure:
+        console.print()
+        _print_item(
+            console, failure_headline(failure), failure.evidence, advice_before_command(failure)
+        )
+        if failure.command:  # it is not wrapped, so that it can be pasted
+            console.print(text(f"   {failure.command}"), soft_wrap=True)
     for table in document.tables:
         print_table(console, table)
     _print_findings(console, document)
@@ -106,12 +120,16 @@ def _print_findings(console: Console, document: Document) -> None:
         return
     console.print()
     if not document.findings:
-        console.print(text(document.healthy, "green"))
+        console.print(text(document.healthy, "" if document.failure else "green"))
         return
     console.print(text("Findings, costliest first", "bold"))
     for number, finding in enumerate(document.findings, 1):
-        console.print(text(f"{number}. {headline(finding)}", "bold red"))
-        for line in (text(finding.evidence), text("What to do: ", "bold") + text(finding.advice)):
-            for wrapped in line.wrap(console, max(console.width - 3, 20)):
-                wrapped.rstrip()
-                console.print(text("   ") + wrapped, soft_wrap=True)
+        _print_item(console, f"{number}. {headline(finding)}", finding.evidence, finding.advice)
+
+
+def _print_item(console: Console, heading: str, evidence: str, advice: str) -> None:
+    console.print(text(heading, "bold red"), soft_wrap=True)
+    for line in (text(evidence), text("What to do: ", "bold") + text(advice)):
+        for wrapped in line.wrap(console, max(console.width - 3, 20)):
+            wrapped.rstrip()
+            console.print(text("   ") + wrapped, soft_wrap=True)

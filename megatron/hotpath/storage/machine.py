@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from megatron.hotpath.base import host_memory
+
 
 @dataclass(frozen=True)
 class Mount:
@@ -57,20 +59,9 @@ def kernel_id() -> str:
 def memory_bytes(root: Path = Path("/")) -> int:
     """Return the most that this process could cache: the RAM, or its lowest cgroup limit."""
     limits = [psutil.virtual_memory().total]
-    try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        memberships = []
-    for membership in memberships:
-        _, controllers, name = membership.split(":", 2)
-        if not controllers:
-            files = ["{}/memory.max", "{}/memory.high"]
-        elif "memory" in controllers.split(","):
-            files = ["memory/{}/memory.limit_in_bytes"]
-        else:
-            continue
-        group = Path(name.lstrip("/"))
-        for file in (file.format(level) for level in (group, *group.parents) for file in files):
+    for group in host_memory.cgroups(root):
+        # Above `memory.high`, the kernel drops the cgroup's page cache.
+        for name in (group.files.limit, "memory.high"):
             with contextlib.suppress(OSError, ValueError):  # absent, or "max"
-                limits.append(int((root / "sys/fs/cgroup" / file).read_text()))
+                limits.append(int((group.folder / name).read_text()))
     return int(min(limits))

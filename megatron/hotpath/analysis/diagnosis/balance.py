@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from megatron.hotpath.analysis.diagnosis import spare_memory
 from megatron.hotpath.analysis.diagnosis.candidates import Candidate, name_phase, ranks_of
 from megatron.hotpath.analysis.grids import peer_mean, quantile, rows_by_group
 from megatron.hotpath.analysis.model.predictions import Prediction
@@ -70,13 +71,15 @@ def stage_imbalance(model: StepModel, work: Work, predictions: list[Prediction])
     }.get(stage, "--pipeline-model-parallel-layout")
     phase = max(over, key=lambda name: over[name][top].sum())
     moves = [each for each in predictions if each.change == "move_layer"]
+    advice = f"Give that stage fewer layers with {flag}, or take other work off it."
+    if not moves and not spare_memory.on_gpus(run):
+        advice = "Take work off that stage. Before you move a layer, free GPU memory for it."
     return Candidate(
         "stage_imbalance",
         ranks_of(run, excess >= excess[top] / 2),
         f"Pipeline stage {stage} (of 0-{last}) works {excess[top]:,.1f} ms per step longer than "
         f"the mean stage, most of it in {name_phase(run, phase)}. The other stages wait for it.",
-        f"Give that stage fewer layers with {flag}, or take other work off it."
-        + describe_gains(moves),
+        advice + describe_gains(moves),
         Fix(over, evens_chunks=True),
     )
 

@@ -5,7 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from megatron.hotpath.analysis.diagnosis import balance, setup_costs, stalls, trends
+from megatron.hotpath.analysis.diagnosis import (
+    balance,
+    leaks,
+    setup_costs,
+    spare_memory,
+    stalls,
+    trends,
+)
 from megatron.hotpath.analysis.diagnosis.candidates import Candidate
 from megatron.hotpath.analysis.diagnosis.job_wide import JobWideCauses
 from megatron.hotpath.analysis.diagnosis.lateness import LateRanks
@@ -47,10 +54,11 @@ class Budget:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    findings: list[Finding]  # costliest first
+    findings: list[Finding]  # leaks first, since they end a job, and then the costliest
     warnings: list[str]
     budget: Budget
     pipeline: PipelineSummary | None  # None if the job has no pipeline that can be replayed
+    leaks: list[leaks.Leak]
 
 
 class _Ledger:
@@ -126,10 +134,12 @@ def diagnose(run: Run, calls: Sequence[Candidate] = ()) -> Diagnosis:
     `calls` are the candidates that only a trace shows. They are removed first, because they explain
     why a rank is late.
     """
+    leaking, leak_findings = leaks.find(run)
+    run = replace(run, short_of={*run.short_of, *(each.memory for each in leaking)})
     model, thresholds = StepModel(run), Thresholds.of(run)
     ledger = _Ledger(model, thresholds)
     pipeline = PipelineAnalysis(model) if model.pipelined else None
-    predictions = pipeline.predictions() if pipeline else []
+    predictions = spare_memory.that_fit(run, pipeline.predictions()) if pipeline else []
     for candidate in calls:
         ledger.charge(candidate, ledger.remove(candidate))
     on_calls_ms = sum(ledger.budget.values())
@@ -164,10 +174,11 @@ def diagnose(run: Run, calls: Sequence[Candidate] = ()) -> Diagnosis:
     if left_ms - _extra_cpu_wait_ms(run) >= thresholds.unexplained and not by_chance:
         findings.append(unexplained_finding(job_wide, budget["unexplained"]))
     return Diagnosis(
-        costliest_first(findings),
+        [*leak_findings, *costliest_first(findings)],
         warnings,
         Budget(budget, _ideal_parts(ledger, budget["ideal"])),
         pipeline.summary(predictions) if pipeline else None,
+        leaking,
     )
 
 

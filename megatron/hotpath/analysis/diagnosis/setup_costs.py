@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from megatron.hotpath.analysis.diagnosis import host_counters
+from megatron.hotpath.analysis.diagnosis import host_counters, spare_memory
 from megatron.hotpath.analysis.diagnosis.balance import describe_gains
 from megatron.hotpath.analysis.diagnosis.candidates import ranks_of
 from megatron.hotpath.analysis.diagnosis.thresholds import MIN_RECURRENCES, MOSTLY_IDLE
@@ -33,6 +33,11 @@ def pipeline_bubble(
     if round(least.idle_ms, 1) == round(most.idle_ms, 1):
         spread = f"{low} on each"
     microbatches = "microbatches" if schedule.microbatches > 1 else "microbatch"
+    advice = "Use more microbatches, virtual stages, or fewer stages."
+    if not spare_memory.on_gpus(model.run):
+        advice = "Use more microbatches. The GPUs have no room for virtual stages, or fewer stages."
+    elif not spare_memory.for_fewer_stages(model.run):
+        advice = "Use more microbatches or virtual stages. The GPUs have no room for fewer stages."
     yield Finding(
         "pipeline_bubble",
         [],
@@ -41,7 +46,7 @@ def pipeline_bubble(
         "stages wait for each other for "
         f"{np.mean([stage.idle_ms for stage in pipeline.stages]) / step_ms:.0%} of the step: "
         f"{spread}.",
-        f"Use more microbatches, virtual stages, or fewer stages.{describe_gains(predictions)}",
+        advice + describe_gains(predictions),
     )
 
 
@@ -103,7 +108,10 @@ def launch_bound(run: Run, on_calls_ms: float) -> Iterator[Finding]:
             " Where shapes vary, as with experts, --cuda-graph-impl transformer_engine graphs the "
             "rest of each layer."
         )
-    advice += " A larger --micro-batch-size helps too."
+    if not spare_memory.on_gpus(run):
+        advice = "CUDA graphs would help, but they take GPU memory, and this job has none to spare."
+    elif spare_memory.for_larger_microbatches(run):
+        advice += " A larger --micro-batch-size helps too."
     share = min(1.0, float(mean(starved_share[rows], axis=1).mean()))
     if run.traced:
         cost = float(mean(idle_ms[rows], axis=1).min())

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from megatron.hotpath.analysis.diagnosis import spare_memory
 from megatron.hotpath.analysis.diagnosis.candidates import (
     Candidate,
     name_rank,
@@ -84,13 +85,15 @@ def data_waits(model: StepModel, thresholds: Thresholds) -> Iterator[Candidate]:
         return
     others = "" if rows.all() else f", against {usual:,.1f} ms on the other ranks"
     steps = name_steps(run, max_over_ranks(lost) >= min(thresholds.steady, thresholds.burst))
+    advice = "Raise --num-workers, and keep heavy work out of the dataset."
+    if not spare_memory.on_hosts(run):
+        advice = "Keep heavy work out of the dataset: the host has no memory for more workers."
     yield Candidate(
         "data_wait",
         ranks_of(run, rows),
         f"Batches came late {steps}. "
         f"{name_rank(run, top)} spent {fetch[top].mean():,.1f} ms per step fetching them{others}.",
-        "Raise --num-workers, and keep heavy work out of the dataset. `hotpath storage` measures "
-        "whether the storage under the data can keep up.",
+        f"{advice} `hotpath storage` measures whether the storage under the data can keep up.",
         Fix({"data": lost}),
     )
 
@@ -104,10 +107,16 @@ def saves(run: Run, thresholds: Thresholds) -> Candidate:
     each = " and ".join(filter(None, [", ".join(took[:-1]), *took[-1:]]))
     if len(took) > 4:
         each = f"{by_step[long_enough].min():,.0f} to {by_step.max():,.0f}"
+    advice = f"Use a longer --save-interval, faster storage for --save, or {ASYNC_SAVE}."
+    if not spare_memory.on_hosts(run):
+        advice = (
+            "Use a longer --save-interval, or faster storage for --save. The host has no memory "
+            "for the copy that an asynchronous save keeps."
+        )
     return Candidate(
         "checkpoint",
         ranks_of(run, (saving >= thresholds.cost).any(axis=1)),
         f"Training stood still for a checkpoint {name_steps(run, long_enough)}, for {each} ms.",
-        f"Use a longer --save-interval, faster storage for --save, or {ASYNC_SAVE}.",
+        advice,
         mean(saving, axis=0),
     )

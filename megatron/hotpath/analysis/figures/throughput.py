@@ -1,4 +1,4 @@
-"""Computes tokens a second, TFLOP/s, MFU and peak memory."""
+"""Computes tokens a second, TFLOP/s and MFU."""
 
 import re
 from dataclasses import dataclass
@@ -32,17 +32,6 @@ class Throughput:
     mfu: float | None
 
 
-@dataclass(frozen=True)
-class Memory:
-    """A rank's peak GPU memory, in bytes."""
-
-    rank: int
-    allocated: int
-    reserved: int
-    total: int
-    headroom: int  # what neither torch's allocator, NCCL nor another user of the GPU holds
-
-
 def dense_peak(gpu: str) -> float | None:
     """Return the peak TFLOP/s of the GPU with this name, or None if it is not known."""
     if "MIG" in gpu:  # a slice of a GPU
@@ -64,13 +53,3 @@ def throughput(run: Run, peak_tflops: float | None = None) -> Throughput:
     peaks = {dense_peak(start.gpu) for start in run.starts}
     peak = peak_tflops or (peaks.pop() if len(peaks) == 1 else None)
     return Throughput(rate("tokens"), tflops, peak, tflops / peak if tflops and peak else None)
-
-
-def memory(run: Run) -> list[Memory]:
-    names = "allocated_bytes", "reserved_bytes", "other_gpu_bytes"
-    peaks = zip(*(map(int, max_over_ranks(run.counts[name].T)) for name in names), strict=True)
-    return [
-        Memory(start.rank, allocated, reserved, total, max(0, total - reserved - other))
-        for start, (allocated, reserved, other) in zip(run.starts, peaks, strict=True)
-        if reserved and (total := start.gpu_bytes)
-    ]

@@ -18,6 +18,7 @@ class Prediction:
     change: Literal["microbatches", "virtual_stages", "move_layer"]
     gain_ms: float  # for the number of tokens that a step has now
     how: str
+    to_stage: int | None = None  # the stage that would get a layer
 
 
 @dataclass(frozen=True)
@@ -119,4 +120,5 @@ class PipelineAnalysis:
         ms[:, :, heavy.stage] -= layer
         ms[:, :, light.stage] += layer
         how = f"one layer moved from stage {heavy.stage} to stage {light.stage}"
-        return Prediction("move_layer", now - self._step_ms(self.schedule, ms.clip(0)), how)
+        gain_ms = now - self._step_ms(self.schedule, ms.clip(0))
+        return Prediction("move_layer", gain_ms, how, light.stage)

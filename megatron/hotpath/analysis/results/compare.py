@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from megatron.hotpath.analysis.figures.throughput import throughput
-from megatron.hotpath.analysis.grids import Grid, Series, mean, overall_mean
+from megatron.hotpath.analysis.grids import Grid, Series, max_over_ranks, mean, overall_mean
 from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.formats.phases import OCCASIONAL
 from megatron.hotpath.formats.record import Setting
@@ -34,6 +34,10 @@ class Side:
     tokens_per_second: float | None = None
     tflops_per_gpu: float | None = None
     tokens_per_step: float | None = None
+    # The highest of any rank. Those of the GPU include start-up, as torch's peaks do.
+    peak_allocated_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
+    peak_host_bytes: int | None = None  # of a rank and its child processes
     # The remaining figures are per rank and step.
     microbatches: float | None = None
     wait_ms: float | None = None
@@ -207,6 +211,9 @@ def _side(run: Run) -> Side:
     def per_step(count: str) -> float | None:
         return overall_mean(run.counts[count]) if run.has_count(count) else None
 
+    def peak(sizes: Grid) -> int | None:
+        return int(max_over_ranks(sizes).max()) or None
+
     speed = throughput(run)
     return Side(
         "record",
@@ -216,6 +223,9 @@ def _side(run: Run) -> Side:
         tokens_per_second=speed.tokens_per_second,
         tflops_per_gpu=speed.tflops_per_gpu,
         tokens_per_step=per_step("tokens") or None,
+        peak_allocated_bytes=peak(run.counts["allocated_bytes"]),
+        peak_reserved_bytes=peak(run.counts["reserved_bytes"]),
+        peak_host_bytes=peak(run.counts["host_bytes"] + run.counts["workers_bytes"]),
         microbatches=per_step("microbatches"),
         wait_ms=overall_mean(run.ordinary_ms - run.own_ms()),
         read_calls=per_step("read_calls"),

@@ -8,7 +8,12 @@ from typing import Literal, NamedTuple
 
 from megatron.hotpath.analysis import hangs
 from megatron.hotpath.analysis.diagnosis.diagnose import Budget, Diagnosis, diagnose
+from megatron.hotpath.analysis.diagnosis.leaks import Leak
+from megatron.hotpath.analysis.failures import explain
+from megatron.hotpath.analysis.failures.failure import Failure
+from megatron.hotpath.analysis.figures import memory
 from megatron.hotpath.analysis.figures.goodput import Goodput, goodput
+from megatron.hotpath.analysis.figures.memory import AttemptMemory, Memory, MemoryByStep
 from megatron.hotpath.analysis.figures.phases import (
     OutlierStep,
     PhaseSummary,
@@ -17,7 +22,7 @@ from megatron.hotpath.analysis.figures.phases import (
     summarize_phases,
 )
 from megatron.hotpath.analysis.figures.slow_places import SlowPlace, slow_places
-from megatron.hotpath.analysis.figures.throughput import Memory, Throughput, memory, throughput
+from megatron.hotpath.analysis.figures.throughput import Throughput, throughput
 from megatron.hotpath.analysis.findings import Finding
 from megatron.hotpath.analysis.grids import Grid, Series, overall_mean
 from megatron.hotpath.analysis.model.predictions import PipelineSummary
@@ -28,7 +33,7 @@ from megatron.hotpath.liveness import pulses, verdict
 from megatron.hotpath.liveness.culprits import JobStatus
 
 type ReportVerdict = Literal[
-    "interrupted",  # the job stalled, hung or crashed
+    "interrupted",  # the job stalled, hung, crashed or was killed
     "findings",
     "slow_place",  # no finding, but several slow steps were spent at one line
     "warnings",  # no finding, but part of the run could not be read or judged
@@ -39,6 +44,7 @@ type ReportVerdict = Literal[
 _HEALTHY_SHARE = 0.7  # the least that the ideal step may be of a healthy run's mean step
 # The causes that a line of the user's code can explain.
 _CAUSES_WITH_A_PLACE = ("straggler", "data_wait", "file_io", "periodic_stall", "unexplained")
+_MEMORY_OF = {"gpu_memory": "gpu", "host_memory": "host"}  # by the kind of a failure
 
 
 class WatchedJob(NamedTuple):
@@ -47,6 +53,7 @@ class WatchedJob(NamedTuple):
     status: JobStatus
     directory: Path
     live_culprits: list[int]  # the ranks at fault that can still answer a capture
+    failure: Failure | None
 
 
 class RecordEnd(NamedTuple):
@@ -84,6 +91,9 @@ class RunFigures:
     throughput: Throughput
     goodput: Goodput
     memory: list[Memory]
+    memory_by_attempt: list[AttemptMemory]
+    memory_by_step: MemoryByStep
+    leaks: list[Leak]
     phases: dict[str, PhaseSummary]
     counts_per_step: dict[str, float]
     outlier_steps: list[OutlierStep]
@@ -98,7 +108,7 @@ class RunFigures:
 class ReportResult:
     directory: Path
     verdict: ReportVerdict
-    findings: list[Finding]  # a hang first, and then the costliest
+    findings: list[Finding]  # a hang first, then leaks, and then the costliest
     warnings: list[str]
     figures: RunFigures | None  # None if the job was interrupted before its first step ended
     interruption: WatchedJob | None = None
@@ -126,6 +136,8 @@ def analyze_record(
     else:
         if attempt not in (None, len(run.attempts)):
             watched = None  # the watchdog's files describe only the newest attempt
+        if watched and watched.failure and watched.failure.kind in _MEMORY_OF:
+            run = replace(run, short_of={_MEMORY_OF[watched.failure.kind]})
         end = None if watched else _unexplained_end(run)
         result = _judge_steps(run, end, peak_tflops, all_attempts=attempt is None)
     if watched and _is_interrupted(watched):
@@ -141,12 +153,12 @@ def _read_watchdog(path: Path) -> WatchedJob | None:
         if directory := pulses.find(path):
             status = verdict.of(job := pulses.read(directory))
             live = [culprit.rank for culprit in status.culprits if culprit.rank in job.alive]
-            return WatchedJob(status, directory, live)
+            return WatchedJob(status, directory, live, explain.of_job(job, status))
     return None
 
 
 def _is_interrupted(job: WatchedJob | None) -> bool:
-    return bool(job and (job.status.is_stuck or job.status.had_stalled or job.status.culprits))
+    return bool(job and (job.failure or job.status.is_stuck or job.status.had_stalled))
 
 
 def _with_interruption(result: ReportResult, job: WatchedJob) -> ReportResult:
@@ -154,7 +166,8 @@ def _with_interruption(result: ReportResult, job: WatchedJob) -> ReportResult:
     result = replace(result, verdict="interrupted", interruption=job)
     if hang := hangs.as_finding(job.status):
         return replace(result, findings=[hang, *result.findings])
-    return replace(result, warnings=[job.status.headline, *result.warnings])
+    headline = job.status.short_headline if job.failure else job.status.headline
+    return replace(result, warnings=[headline, *result.warnings])
 
 
 def _unexplained_end(run: Run) -> RecordEnd | None:
@@ -182,7 +195,10 @@ def _judge_steps(
         pipeline=diagnosis.pipeline,
         throughput=throughput(run, peak_tflops),
         goodput=goodput(run, all_attempts=all_attempts),
-        memory=memory(run),
+        memory=memory.by_rank(run),
+        memory_by_attempt=memory.by_attempt(run),
+        memory_by_step=memory.by_step(run),
+        leaks=diagnosis.leaks,
         phases=summarize_phases(run),
         counts_per_step={
             name: overall_mean(grid) for name, grid in run.counts.items() if run.has_count(name)

@@ -77,6 +77,7 @@ BRIDGE = Bridge(
         params_norm=f"{_UTILS}:calc_params_l2_norm",
         log=f"{_UTILS}:training_log",
         evaluate=f"{_TRAINING}.eval:evaluate",
+        load=f"{_TRAINING}.checkpointing:load_checkpoint",
         save_and_time=f"{_LOOP}:save_checkpoint_and_time",
         save=f"{_TRAINING}.checkpointing:save_checkpoint",
         finish_async_save=f"{_TRAINING}.checkpointing:maybe_finalize_async_save",

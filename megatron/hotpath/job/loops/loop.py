@@ -39,6 +39,7 @@ class Functions:
     params_norm: str = ""  # computes the norm of the parameters, for the log
     log: str = ""
     evaluate: str = ""
+    load: str = ""  # loads a checkpoint
     save_and_time: str = ""  # the loop's wrapper around `save`
     save: str = ""
     finish_async_save: str = ""

@@ -36,6 +36,7 @@ class MegatronLM(Loop):
     is_set_up = True  # its state is global, so a script's own loop has it too
     # The names in `args` of Megatron's flags, without a script's. The `startup` patch fills this.
     flag_names: ClassVar[set[str]] = set()
+    flags: ClassVar[set[str]] = set()  # the same flags as a user types them
 
     def around_validation(
         self, hook: Callable[[Any, Call], AbstractContextManager[Any] | None]
@@ -118,6 +119,7 @@ MEGATRON_LM = MegatronLM(
         params_norm=f"{_LOOP}:calc_params_l2_norm",
         log=f"{_LOOP}:training_log",
         evaluate=f"{_LOOP}:evaluate",
+        load="megatron.training.checkpointing:load_checkpoint",
         save_and_time=f"{_LOOP}:save_checkpoint_and_time",
         save="megatron.training.checkpointing:save_checkpoint",
         finish_async_save=f"{_LOOP}:maybe_finalize_async_save",

@@ -9,7 +9,7 @@ from megatron.hotpath.base.text import name_numbers
 from megatron.hotpath.formats.request import Answer
 from megatron.hotpath.liveness.captures import CaptureResult
 from megatron.hotpath.reports import Document, Table
-from megatron.hotpath.reports.views import layers, stacks
+from megatron.hotpath.reports.views import layers, memory, stacks
 
 _MOST_AUDITS = 3
 
@@ -32,6 +32,8 @@ def describe(result: CaptureResult) -> Document:
         summary = "\n".join([summary, *_audits(result)])
     elif result.kind == "modules":
         tables = layers.tables(result.answers)
+    elif result.kind == "memory":
+        tables = memory.holders(result.answers)
     elif result.answers:
         next_command = f"hotpath trace {shlex.quote(str(result.directory))}"
     return Document(

@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 
 from megatron.hotpath.analysis.results.compare import Change, CompareResult, Difference, Side
+from megatron.hotpath.base.text import binary_size
 from megatron.hotpath.reports import Document, Table
 from megatron.hotpath.reports.document import Cell, flops_unit
 
@@ -22,7 +23,7 @@ def describe(result: CompareResult, a_path: Path, b_path: Path) -> Document:
     next_verb = "report" if b.kind == "record" else "trace"
     return Document(
         title=f"A: {a_path}\nB: {b_path}",
-        summary=step_sentence(result.step) + _speed_sentence(a, b),
+        summary=step_sentence(result.step) + _speed_sentence(a, b) + _memory_sentence(a, b),
         tables=[
             Table(
                 "Mean time per step",
@@ -60,6 +61,18 @@ def _speed_sentence(a: Side, b: Side) -> str:
     return f" Tokens a second: {before:,.0f} to {after:,.0f} ({after / before - 1:+.1%})."
 
 
+def _memory_sentence(a: Side, b: Side) -> str:
+    before, after = a.peak_allocated_bytes, b.peak_allocated_bytes
+    if before is None or after is None:
+        return ""
+    sizes = f"{binary_size(before)} to {binary_size(after)}"
+    return f" Peak GPU memory allocated: {sizes} ({after / before - 1:+.1%})."
+
+
+def _gib(*sizes: int | None) -> list[Cell]:
+    return [size and size / 2**30 for size in sizes]
+
+
 def _row(name: str, change: Change) -> list[Cell]:
     figures = change.a_ms, change.b_ms, change.change_ms, change.change_percent, change.noise_ms
     return [name, *figures, change.verdict, change.rank]
@@ -72,6 +85,9 @@ def _figures(a: Side, b: Side) -> Table:
         ["Tokens a second", a.tokens_per_second, b.tokens_per_second],
         [f"{unit.name} on each rank", *(each and each * unit.per_tflops for each in tflops)],
         ["Tokens in a step", a.tokens_per_step, b.tokens_per_step],
+        ["Peak GPU memory allocated, GiB", *_gib(a.peak_allocated_bytes, b.peak_allocated_bytes)],
+        ["Peak GPU memory reserved, GiB", *_gib(a.peak_reserved_bytes, b.peak_reserved_bytes)],
+        ["Peak host memory, GiB", *_gib(a.peak_host_bytes, b.peak_host_bytes)],
         ["Microbatches", a.microbatches, b.microbatches],
         ["Waiting for other ranks, ms", a.wait_ms, b.wait_ms],
         ["Reads", a.read_calls, b.read_calls],
@@ -80,7 +96,12 @@ def _figures(a: Side, b: Side) -> Table:
         ["Host waits", a.host_waits, b.host_waits],
     ]
     known = [row for row in rows if row[1:] != [None, None]]
-    return Table("", ["", "A", "B"], known, "Calls and waits are per rank and step.")
+    return Table(
+        "",
+        ["", "A", "B"],
+        known,
+        "Calls and waits are per rank and step. Memory is the fullest rank's.",
+    )
 
 
 def _differences(found: list[Difference] | None) -> Table:

@@ -10,7 +10,7 @@ from megatron.hotpath.analysis.results.report import RecordEnd, ReportResult, Ru
 from megatron.hotpath.base.text import counted, name_numbers
 from megatron.hotpath.reports import Document, HeatMap, StepChart
 from megatron.hotpath.reports.document import flops_unit, format_figure
-from megatron.hotpath.reports.views import budget
+from megatron.hotpath.reports.views import budget, memory, status
 from megatron.hotpath.reports.views import report_tables as tables
 
 _LAST_STEPS = 50  # how many steps before a crash the next command charts
@@ -27,21 +27,21 @@ class Options:
 
 def describe(result: ReportResult, options: Options | None = None) -> Document:
     figures, interruption = result.figures, result.interruption
-    summary = [interruption.status.headline] if interruption else []
-    if interruption and not any(finding.cause == "hang" for finding in result.findings):
-        summary.append(interruption.status.evidence)
+    failure = interruption.failure if interruption else None
+    summary = status.summary(interruption.status, failure) if interruption else []
     if figures:
         summary += [_overview(figures), _speed(figures), _ending(figures.unexplained_end)]
     culprits = interruption.status.culprits if interruption else []
     document = Document(
         title=f"Step report for {result.directory}",
         summary="\n".join(filter(None, summary)),
+        failure=failure,
         tables=[tables.culprits(culprits)] if culprits else [],
         findings=result.findings,
         healthy=_no_finding(result),
         warnings=result.warnings,
         next_command=_next_command(result, options or Options()),
-        data={"verdict": result.verdict, **_json(result)},
+        data={"verdict": result.verdict, "failure": failure, **_json(result)},
     )
     if figures is None:
         return document
@@ -50,7 +50,8 @@ def describe(result: ReportResult, options: Options | None = None) -> Document:
         *budget.pipeline_tables(figures.pipeline),
         tables.outlier_steps(figures.outlier_steps),
         tables.slow_places(figures.slow_places),
-        tables.memory(figures.memory),
+        memory.by_rank(figures.memory),
+        memory.by_attempt(figures.memory_by_attempt),
         tables.clock_time(figures.goodput),
         tables.attempts(figures.attempts),
     ]
@@ -63,6 +64,7 @@ def describe(result: ReportResult, options: Options | None = None) -> Document:
         timeline=StepChart(
             "Step time, as the mean over ranks", figures.steps, figures.phase_ms_by_step
         ),
+        lines=memory.charts(figures),
         heat_map=HeatMap(
             "Each rank's own time: the step less its waits for other ranks",
             figures.ranks,
@@ -94,6 +96,8 @@ def _json(result: ReportResult) -> dict[str, Any]:
         "goodput": figures.goodput.share,
         "seconds": figures.goodput,
         "memory": figures.memory,
+        "memory_by_attempt": figures.memory_by_attempt,
+        "memory_growth": figures.leaks,
         **budget.pipeline_json(figures.pipeline),
         "attempts": figures.attempts,
         "ending": _ending(figures.unexplained_end) or None,
@@ -179,6 +183,8 @@ def _next_command(result: ReportResult, options: Options) -> str:
             command += f" --ranks {interruption.live_culprits[0]}"
         return command
     if result.figures is None:  # the job died before its first step, so check the machine
+        if interruption and interruption.failure and interruption.failure.memory:
+            return ""  # the failure's advice says what to do
         return "hotpath doctor"
     directory = shlex.quote(str(result.directory))
     if options.page or not (result.findings or interruption):

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from megatron.hotpath.analysis.figures.goodput import Goodput
 from megatron.hotpath.analysis.figures.phases import OutlierStep
 from megatron.hotpath.analysis.figures.slow_places import SlowPlace
-from megatron.hotpath.analysis.figures.throughput import Memory
 from megatron.hotpath.analysis.results.report import AttemptSummary, RunFigures
 from megatron.hotpath.base.text import name_numbers
 from megatron.hotpath.liveness.culprits import Culprit
@@ -16,7 +15,6 @@ from megatron.hotpath.reports.views import stacks
 
 _MAX_ROWS = 8
 _MAX_CULPRITS = 4
-_GIB = 2**30
 
 
 def utc_time(unix_time: float) -> str:
@@ -64,21 +62,6 @@ def phases(figures: RunFigures) -> Table:
         return Table("Mean GPU time per step", columns, rows, note)
     # Without a GPU, the host's column would repeat the `ms` column.
     return Table("Mean time per step", columns[:-1], [row[:-1] for row in rows], note)
-
-
-def memory(ranks: Sequence[Memory]) -> Table:
-    fullest = sorted(ranks, key=lambda each: each.headroom)[:_MAX_ROWS]
-    title = "Peak GPU memory in GiB"
-    if len(ranks) > _MAX_ROWS:
-        title += ", on the fullest ranks"
-    return Table(
-        title,
-        ["Rank", "Allocated", "Reserved", "Headroom", "Total"],
-        [
-            [m.rank, *(size / _GIB for size in (m.allocated, m.reserved, m.headroom, m.total))]
-            for m in fullest
-        ],
-    )
 
 
 def clock_time(goodput: Goodput) -> Table:

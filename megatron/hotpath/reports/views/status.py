@@ -2,6 +2,7 @@
 
 import shlex
 
+from megatron.hotpath.analysis.failures.failure import Failure
 from megatron.hotpath.analysis.hangs import StatusResult
 from megatron.hotpath.liveness.culprits import JobStatus
 from megatron.hotpath.reports import Document, Table
@@ -18,7 +19,8 @@ def describe(result: StatusResult) -> Document:
         tables.append(stacks.table(groups, depth=1))
     return Document(
         title=f"{result.directory}: {status.state}",
-        summary=f"{status.headline}\n{status.evidence}".strip(),
+        summary="\n".join(summary(status, result.failure)),
+        failure=result.failure,
         tables=tables,
         findings=result.findings,
         healthy="No finding in the latest steps.",
@@ -27,6 +29,7 @@ def describe(result: StatusResult) -> Document:
         data={
             "state": status.state,
             "step": status.step,
+            "failure": result.failure,
             "culprits": status.culprits,
             "evidence": f"{status.headline} {status.evidence}".strip(),
             "had_hung": status.had_hung,
@@ -36,6 +39,14 @@ def describe(result: StatusResult) -> Document:
             "stacks": groups,
         },
     )
+
+
+def summary(status: JobStatus, failure: Failure | None) -> list[str]:
+    """Return the first lines for a job in this state, without what its failure will say."""
+    if failure is None:
+        return [line for line in (status.headline, status.evidence) if line]
+    repeats = status.evidence in failure.evidence
+    return [status.short_headline] if repeats else [status.short_headline, status.evidence]
 
 
 def _culprits(status: JobStatus) -> Table:

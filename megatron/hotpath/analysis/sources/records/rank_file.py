@@ -4,6 +4,7 @@ import codecs
 import operator
 import struct
 from array import array
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -47,6 +48,15 @@ class RankAttempt:
     passes: array[float] = field(default_factory=lambda: array("f"))  # forward, then backward
     watched: set[int] = field(default_factory=set)
     on_device: bool = False
+    # The counts of its first and its latest step, whichever steps the user chose.
+    first_counts: Sequence[int] = ()
+    last_counts: Sequence[int] = ()
+
+    def first_count(self, name: str) -> int:
+        return dict(zip(self.start.counts, self.first_counts, strict=False)).get(name, 0)
+
+    def last_count(self, name: str) -> int:
+        return dict(zip(self.start.counts, self.last_counts, strict=False)).get(name, 0)
 
     def take_rows(self) -> NDArray[np.float32]:
         """Return a row of WIDTH figures for each step, in the current format's column order.
@@ -136,6 +146,7 @@ def _add(step: Step, part: RankAttempt, window: range) -> bool:
     if len(step.counts) != len(start.counts) or not 0 <= step.time < _LAST_SECOND:
         return False
     part.recorded, part.last_step, part.last_time = part.recorded + 1, step.step, step.time
+    part.first_counts, part.last_counts = part.first_counts or step.counts, step.counts
     if step.watched:
         part.watched.add(step.step)
     if step.step not in window:

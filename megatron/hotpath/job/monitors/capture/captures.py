@@ -5,6 +5,8 @@ sees the request late leaves no other rank waiting.
 """
 
 import contextlib
+import functools
+import pickle
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,10 +16,10 @@ import torch
 from megatron.hotpath.base import console, settings
 from megatron.hotpath.formats import pulse, request
 from megatron.hotpath.formats.phases import Phase
-from megatron.hotpath.formats.request import Answer, Request
+from megatron.hotpath.formats.request import Answer, MemoryUse, Request
 from megatron.hotpath.job.loops import Loop
 from megatron.hotpath.job.loops.profile import Profile
-from megatron.hotpath.job.monitors.capture import layers
+from megatron.hotpath.job.monitors.capture import layers, memory
 from megatron.hotpath.job.monitors.profiler.window import ProfileWindow, why_it_would_stay_attached
 from megatron.hotpath.job.monitors.watchdog import files, rank_stacks
 from megatron.hotpath.job.monitors.watchdog.watchdog import Watchdog
@@ -34,6 +36,8 @@ def _conflict(loop: Loop, asked: Request) -> str:
     if asked.kind == "profile" and (why := why_it_would_stay_attached()):
         return why
     if asked.kind == "modules" and (why := layers.obstacle(loop.layers())):
+        return why
+    if asked.kind == "memory" and (why := memory.obstacle()):
         return why
     # A profile starts a step early, whether it is ours or the job's.
     steps = range(asked.first_step - 1, asked.first_step + asked.steps + 1)
@@ -124,7 +128,7 @@ class Captures(phases.Listener):
             window.close()
             if phases.step < asked.first_step:
                 self._answer(asked, refusal="the job ended first")
-            elif asked.kind == "profile":
+            elif asked.kind == "profile" or (asked.kind == "memory" and window.lost):
                 self._answer(asked, refusal=window.lost)
 
     def _window(self, asked: Request) -> Any:
@@ -139,8 +143,21 @@ class Captures(phases.Listener):
             return layers.ModuleWindow(
                 steps, self._loop, lambda rows: self._answer(asked, modules=rows)
             )
+        if asked.kind == "memory":
+            return memory.MemoryWindow(steps, functools.partial(self._save_snapshot, asked))
         folder = request.results_of(self._watchdog.directory, asked)
         return ProfileWindow(Profile("torch", steps, stacks=True, folder=folder))
+
+    def _save_snapshot(self, asked: Request, snapshot: memory.Snapshot, use: MemoryUse) -> None:
+        folder = request.results_of(self._watchdog.directory, asked)
+
+        def write(_: files.WatchFiles) -> None:
+            folder.mkdir(parents=True, exist_ok=True)
+            with request.snapshot_file(folder, self._watchdog.heartbeat.rank).open("wb") as file:
+                pickle.dump(snapshot, file)
+
+        self._watchdog.submit(write)
+        self._answer(asked, memory=use)
 
     def _answer(self, asked: Request, **found: Any) -> None:
         rank, phase = self._watchdog.heartbeat.rank, self._watchdog.progress.phase

@@ -19,7 +19,7 @@ from megatron.hotpath.engine import Call, Patch, Swap
 from megatron.hotpath.formats.phases import Phase
 from megatron.hotpath.job.loops import Loop, for_each_loop
 from megatron.hotpath.job.monitors.record import waits
-from megatron.hotpath.job.step import clock, phases
+from megatron.hotpath.job.step import clock, host_gauge, phases
 
 if TYPE_CHECKING:
     from megatron.hotpath.formats.pulse import GpuPosition
@@ -63,7 +63,8 @@ def _allocator_counts(device: int) -> dict[str, int]:
     try:
         stats = torch.cuda.memory_stats_as_nested_dict(device)
         peaks = {name: stats[name]["all"]["peak"] for name in _PEAKS}
-        return {"allocator_retries": stats["num_alloc_retries"], **peaks}
+        held = stats["allocated_bytes"]["all"]["current"]
+        return {"allocator_retries": stats["num_alloc_retries"], "held_bytes": held, **peaks}
     except (RuntimeError, KeyError):  # the job does not use torch's caching allocator
         return {}
 
@@ -95,7 +96,7 @@ def _recording(loop: Loop) -> Iterator[None]:
     waits.recorder = recorder = _make_recorder(loop, directory)
     _counts = _LoopCounts(loop, recorder)
     try:
-        with phases.listening(recorder):
+        with host_gauge.running(), phases.listening(recorder):
             yield
     finally:
         waits.recorder = _counts = None

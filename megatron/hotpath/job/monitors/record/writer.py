@@ -19,7 +19,7 @@ from megatron.hotpath.base import console
 from megatron.hotpath.formats.record import COUNTS, Start, file_name
 from megatron.hotpath.job.monitors.record.counters import ThreadCounters
 from megatron.hotpath.job.monitors.record.lines import FinishedStep, line
-from megatron.hotpath.job.step import threads
+from megatron.hotpath.job.step import host_gauge, threads
 
 MAX_QUEUED_STEPS = 1024  # a hung file system costs steps of the record, not memory
 _CLOSE_SECONDS = 10.0
@@ -91,7 +91,7 @@ class Writer:
                 # If steps have queued up, share the counts evenly among them.
                 for i, step in enumerate(steps):
                     share = {name: (n + i) // len(steps) for name, n in grown.items()}
-                    step.counted = memory | share
+                    step.counted = memory | _host_counts() | share
                 if first and self._gpu is not None:
                     counters.follow_autograd(self._gpu)
                     first = False
@@ -101,6 +101,17 @@ class Writer:
             while unwritten and (closing or not unwritten[0].awaits_device):
                 lines.append(line(unwritten.popleft(), self._start))
             self._file.append(b"".join(lines))
+
+
+def _host_counts() -> dict[str, int]:
+    if (sample := host_gauge.latest) is None:
+        return {}
+    return {
+        "host_bytes": sample.own,
+        "workers_bytes": sample.workers,
+        "host_used_bytes": sample.limit.used,
+        "host_limit_bytes": sample.limit.limit,
+    }
 
 
 class _RecordFile:

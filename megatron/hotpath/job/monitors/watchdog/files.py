@@ -1,4 +1,4 @@
-"""Writes a rank's files in `watch/`: its heartbeat, its stack dumps and its slow steps."""
+"""Writes a rank's files in `watch/`: its heartbeat, stack dumps, slow steps and peak memory."""
 
 import contextlib
 import faulthandler
@@ -7,6 +7,7 @@ import os
 import signal
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
@@ -19,8 +20,8 @@ class WatchFiles:
     def __init__(self, directory: Path, rank: int) -> None:
         folder = directory / pulse.FOLDER
         folder.mkdir(parents=True, exist_ok=True)
-        self._slow_path = pulse.file_of(folder, rank, "slow")
-        self._slow: int | None = None
+        self._folder, self._rank = folder, rank
+        self._appending: dict[str, int] = {}
         self._heartbeat = _open(pulse.file_of(folder, rank, "pulse"), os.O_TRUNC)
         try:
             self.stacks = _open(pulse.file_of(folder, rank, "stacks"), os.O_TRUNC | os.O_APPEND)
@@ -46,10 +47,11 @@ class WatchFiles:
         """Flush the heartbeat. Without this, other nodes would not see it on NFS."""
         os.fdatasync(self._heartbeat)
 
-    def append_slow_step(self, step: pulse.SlowStep) -> None:
-        if self._slow is None:
-            self._slow = _open(self._slow_path, os.O_APPEND)
-        os.write(self._slow, encode(step))
+    def append(self, kind: Literal["slow", "memory"], line: msgspec.Struct) -> None:
+        if kind not in self._appending:
+            path = pulse.file_of(self._folder, self._rank, kind)
+            self._appending[kind] = _open(path, os.O_APPEND)
+        os.write(self._appending[kind], encode(line))
 
 
 type FileTask = Callable[[WatchFiles], None]

@@ -54,8 +54,10 @@ def _start(setting: Setting) -> None:
     global current
     directory = settings.current.record_dir(setting("logger", "tensorboard_dir"))
     given = settings.current.hang_seconds
+    skips_training = bool(setting("validation", "skip_train") or setting("train", "skip_train"))
     if current:  # it may have started before Megatron had parsed its flags
         current.heartbeat.timeout_seconds = given or _timeout_seconds(setting)
+        current.heartbeat.skips_training = skips_training
     if current or directory is None or (place := _rank_and_world_size()) is None:
         return
     try:  # these need msgspec and psutil, and a job can train without them
@@ -76,6 +78,7 @@ def _start(setting: Setting) -> None:
         limit_seconds=LEAST_LIMIT_SECONDS,
         limit_given=given is not None,
         timeout_seconds=given or _timeout_seconds(setting),
+        skips_training=skips_training,
     )
     current = Watchdog(directory.absolute(), fixed, gpu_position)
     for callback in on_start:
@@ -93,7 +96,7 @@ def _stop() -> None:
     error = getattr(sys, "last_exc", None) or sys.exception()
     if isinstance(error, KeyboardInterrupt):
         _ending = "signal"
-    elif isinstance(error, Exception):
+    elif watchdog.progress.is_an_error(error):
         watchdog.progress.note_error(error)
         _ending = "exception"
     watchdog.heartbeat.ending, _ending = _ending, "exit"
@@ -132,9 +135,10 @@ def _training(loop: Loop) -> Iterator[None]:
             _ending = "exit"
             watchdog.heartbeat.exit_code = leaving.code if isinstance(leaving.code, int) else 1
         raise
-    except Exception as error:
-        watchdog.progress.note_error(error)
-        _ending = "exception"
+    except BaseException as error:
+        if watchdog.progress.is_an_error(error):
+            watchdog.progress.note_error(error)
+            _ending = "exception"
         raise
     finally:
         watchdog.progress.leave_the_loop()

@@ -3,6 +3,7 @@
 This is the only part of the watchdog that runs on the training thread.
 """
 
+import contextlib
 import errno
 import re
 import statistics
@@ -11,12 +12,16 @@ import threading
 import time
 import traceback
 from collections import deque
+from collections.abc import Callable
 from time import monotonic
+from typing import Any, TypeGuard
 
 import torch
+import torch.distributed as dist
 
 from megatron.hotpath.base import redaction
 from megatron.hotpath.formats import frames, pulse
+from megatron.hotpath.formats.memory import OutOfMemory
 from megatron.hotpath.formats.phases import Phase
 from megatron.hotpath.job.step import phases, stacks
 from megatron.hotpath.job.step.check_queue import FINITE_TESTS, is_another_ranks_fault
@@ -38,9 +43,12 @@ _COMMUNICATION_WORDS = (
 # torch raises these as a plain RuntimeError, so only the text of torch, CUDA or NCCL tells them.
 _HOST_ALLOCATOR = "DefaultCPUAllocator"
 _OUT_OF_GPU_MEMORY = re.compile(
-    r"CUDA( driver)? error: out of memory|Cuda failure (2 )?'out of memory'|"
-    r"CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
+    r"CUDA( driver| runtime)? error: out of memory|Cuda failure (2 )?'out of memory'|"
+    r"\[CUDA\]: out of memory|CUDA_ERROR_OUT_OF_MEMORY|Failed to CUDA calloc|"
+    r"CU(BLAS|DNN)_STATUS_(ALLOC|INTERNAL_ERROR_DEVICE_ALLOCATION)_FAILED",
+    re.IGNORECASE,
 )
+_WORKER_KILLED = re.compile(r"DataLoader worker \(pid \d+\) is killed by signal: Killed")
 
 
 class Progress(phases.Listener):
@@ -54,6 +62,9 @@ class Progress(phases.Listener):
         self.steps_done = 0
         self.usual: deque[list[float]] = deque(maxlen=9)  # the marks of recent ordinary steps
         self.failure: pulse.Failure | None = None
+        self.loading = False  # a checkpoint is being loaded, or its load has raised
+        # Returns the state of the GPU at an error of the kind "gpu_memory".
+        self.describe_gpu: Callable[[BaseException], OutOfMemory | None] = lambda error: None
         self._ordinary = False
         self._alert_until = 0  # `stalled_lately` holds until this many steps are done
         self._outer_exception = sys.exception()  # training may run inside a script's `except`
@@ -116,23 +127,47 @@ class Progress(phases.Listener):
             else None
         )
 
+    @staticmethod
+    def is_an_error(error: BaseException | None) -> TypeGuard[BaseException]:
+        return isinstance(error, Exception) or bool(_checkpoint_failures(error))
+
     def note_error(self, error: BaseException | None) -> None:
         """Keep the first error of a step. From a chain of errors, keep the one that began it."""
-        if self.failure or not isinstance(error, Exception):
+        if self.failure or not self.is_an_error(error):
             return
-        cause = _first_in_chain(error)
-        text = _redacted_text(cause)
-        consequence = "" if cause is error else f" (which led to {_redacted_text(error)})"
+        raised = cause = _first_in_chain(error)
+        secondary = is_another_ranks_fault(cause)
+        if failures := _checkpoint_failures(raised):
+            own = failures.get(dist.get_rank() if dist.is_initialized() else 0)
+            cause, secondary = (own[0], False) if own else (raised, True)
+        text, kind = _redacted_text(cause), _kind_of(cause)
+        consequence = "" if raised is error else f" (which led to {_redacted_text(error)})"
+        gpu = None
+        if kind == "gpu_memory":
+            with contextlib.suppress(Exception):  # the job's own error must be the one that it sees
+                gpu = self.describe_gpu(cause)
+        elif kind == "error":
+            secondary |= any(word in text.lower() for word in _COMMUNICATION_WORDS)
         self.failure = pulse.Failure(
             text=text + consequence,
             step=phases.step,
             phase=self.phase,
             time=time.time(),
-            stack=_traceback_of(cause),
-            secondary=is_another_ranks_fault(cause)
-            or any(word in text.lower() for word in _COMMUNICATION_WORDS),
-            kind=_kind_of(cause, text),
+            stack=_traceback_of(raised),
+            secondary=secondary,
+            kind=kind,
+            gpu=gpu,
         )
+
+
+def _checkpoint_failures(error: BaseException | None) -> dict[int, tuple[BaseException, Any]]:
+    """Return each rank's error, if this is torch's error for a failed save or load.
+
+    torch raises that on all ranks, and it is no `Exception`.
+    """
+    module = sys.modules.get("torch.distributed.checkpoint.api")
+    is_one = isinstance(error, getattr(module, "CheckpointException", ()))
+    return getattr(error, "failures", {}) if is_one else {}
 
 
 def _first_in_chain(error: BaseException) -> BaseException:
@@ -159,12 +194,15 @@ def _traceback_of(error: BaseException) -> list[str]:
     return callers + stack[-1:]
 
 
-def _kind_of(error: BaseException, text: str) -> pulse.FailureKind:
+def _kind_of(error: BaseException) -> pulse.FailureKind:
     if isinstance(error, MemoryError) or (
         isinstance(error, OSError) and error.errno == errno.ENOMEM
     ):
         return "host_memory"
     if isinstance(error, RuntimeError):
+        text = "".join(traceback.format_exception_only(error))[:_MOST_READ]
+        if _WORKER_KILLED.search(text):
+            return "killed"
         if _HOST_ALLOCATOR in text:
             return "host_memory"
         if isinstance(error, torch.cuda.OutOfMemoryError) or _OUT_OF_GPU_MEMORY.search(text):

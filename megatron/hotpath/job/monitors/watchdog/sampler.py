@@ -70,7 +70,7 @@ class Sampler:
 
     def submit_slow_step(self) -> None:
         if slow := self._slow_steps.finished_step():
-            self._submit(lambda files: files.append_slow_step(slow))
+            self._submit(lambda files: files.append("slow", slow))
 
 
 class _SlowStepSampler:

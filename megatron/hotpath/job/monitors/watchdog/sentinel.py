@@ -2,7 +2,8 @@
 
 A rank cannot write its heartbeat while one thread keeps the GIL, or while its process is stopped.
 The sentinel notices that the rank's ticks have ceased, and writes the rank's stacks and signs of
-work into its `.stacks` file. It sends the rank no signal, and ends with it.
+work into its `.stacks` file. It sends the rank no signal, and ends with it. If the rank ends without
+closing its watchdog, the sentinel writes that, and whether the kernel has just killed for memory.
 
 The process runs as `python -ISB` and imports this module, so import nothing heavy here.
 """
@@ -21,12 +22,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from megatron.hotpath.base import host_memory
 from megatron.hotpath.job.monitors.watchdog import remote_stacks
 
 _REPORT_SECONDS = 2.5  # the first report comes this long after the last tick, and so does each next
 _BUSY = 0.1  # share of a core. A thread that waits for the GIL uses about 0.01
 # In reports. A reader takes only the file's end, so the stacks must be near the end.
 _REPEAT_STACKS_EVERY = 100
+_DISMISSED = b"!"
 _START = f"import sys; sys.path += sys.argv[2:]; from {__name__} import main; main(sys.argv[1])"
 
 
@@ -42,7 +45,7 @@ class Sentinel:
             self._layout = remote_stacks.find_layout(self._descriptors[-1])
         os.register_at_fork(after_in_child=self.stop)
 
-    def start(self, stacks_file: int) -> None:
+    def start(self, stacks_file: int, root: Path) -> None:
         import subprocess
 
         import psutil
@@ -50,7 +53,8 @@ class Sentinel:
         if not self._descriptors:  # the job is over already
             return
         ticks, _, *memory = self._descriptors
-        task = json.dumps([os.getpid(), self._layout, stacks_file, ticks, *memory])
+        kills = host_memory.kills_file(host_memory.cgroups(root))
+        task = json.dumps([os.getpid(), self._layout, stacks_file, kills, ticks, *memory])
         path = [Path(__file__).parents[__name__.count(".")], Path(psutil.__file__).parents[1]]
         subprocess.run(
             [sys.executable, "-ISBc", _START, task, *path],
@@ -63,11 +67,15 @@ class Sentinel:
             check=True,
         )
 
-    def tick(self) -> None:
+    def tick(self, message: bytes = b".") -> None:
         """Tell the sentinel that the rank still runs Python."""
         for writing_end in self._descriptors[1:2]:
             with contextlib.suppress(BlockingIOError):
-                os.write(writing_end, b".")
+                os.write(writing_end, message)
+
+    def dismiss(self) -> None:
+        """End the sentinel, and tell it that the rank has not died."""
+        self.tick(_DISMISSED)
 
     def stop(self) -> None:
         while self._descriptors:
@@ -114,15 +122,24 @@ def _report_while_silent(pid: int, ticks: int, file: int, stacks: Callable[[], s
 
 def main(task: str) -> None:
     """Run the sentinel's process. `task` is the JSON that `Sentinel.start` passes."""
-    pid, layout, file, ticks, *memory = json.loads(task)
+    pid, layout, file, kills_file, ticks, *memory = json.loads(task)
     layout = remote_stacks.Layout(*layout) if layout else None
     stacks = functools.partial(_stack_dump, next(iter(memory), None), layout)
+    kills = host_memory.KillCounter(kills_file)
+    kills.recent()
     if os.fork():  # detach, since the rank's script may wait for all of its children
         return
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)  # the rank may handle one, and go on
     while True:
         if not select.select([ticks], [], [], _REPORT_SECONDS)[0]:
-            _report_while_silent(pid, ticks, file, stacks)
-        elif not os.read(ticks, 1 << 16):  # the rank has ended
-            return os.fdatasync(file)  # flush what faulthandler wrote, if the rank crashed
+            with contextlib.suppress(Exception):  # as when the rank ends during the report
+                _report_while_silent(pid, ticks, file, stacks)
+        elif not (received := os.read(ticks, 1 << 16)):
+            line = f"Process {pid} has ended. Recent kills for memory: {kills.recent()}\n"
+            os.write(file, line.encode())
+            return os.fdatasync(file)  # also flush what faulthandler wrote, if the rank crashed
+        elif _DISMISSED in received:
+            return
+        else:
+            kills.recent()

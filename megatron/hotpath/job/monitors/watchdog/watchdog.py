@@ -20,6 +20,7 @@ from typing import Any
 import torch.distributed as dist
 
 from megatron.hotpath.base import console
+from megatron.hotpath.formats.memory import HostMemory
 from megatron.hotpath.formats.phases import Phase
 from megatron.hotpath.formats.pulse import (
     HEARTBEAT_SECONDS,
@@ -36,7 +37,7 @@ from megatron.hotpath.job.monitors.watchdog.progress import Progress
 from megatron.hotpath.job.monitors.watchdog.rank_stacks import ChildStacks
 from megatron.hotpath.job.monitors.watchdog.sampler import TICK_SECONDS, Sampler
 from megatron.hotpath.job.monitors.watchdog.sentinel import Sentinel
-from megatron.hotpath.job.step import phases, threads
+from megatron.hotpath.job.step import host_gauge, phases, threads
 
 # A rank is stalled after the longer of these two without progress.
 LEAST_LIMIT_SECONDS = 15
@@ -70,9 +71,11 @@ class Watchdog:
         self._closed, self._unsynced = threading.Event(), False
         self._last_polled = -math.inf
         self._warned: set[str] = set()
+        self._until_closed = contextlib.ExitStack()
 
     def start(self) -> None:
         phases.add(self.progress)
+        self._until_closed.enter_context(host_gauge.running())
         self._writers = (
             threads.start("heartbeat", self._run_heartbeats),
             threads.start("files", self._run_file_tasks),
@@ -100,12 +103,14 @@ class Watchdog:
     def close(self) -> None:
         """Stop the threads. Write a last heartbeat, unless the disk takes too long."""
         self._try(self._sampler.submit_slow_step)  # a slow step may have ended since the last tick
+        self._sentinel.dismiss()
         self._closed.set()
         phases.remove(self.progress)
         deadline = time.monotonic() + _CLOSE_SECONDS
         for writer in self._writers:
             writer.join(max(0, deadline - time.monotonic()))
         self._fault_dumper.stop()
+        self._until_closed.close()
 
     def _run_sampler(self) -> None:
         while not self._closed.wait(self._try(self._sampler.tick) or TICK_SECONDS):
@@ -134,7 +139,9 @@ class Watchdog:
     def _open(self) -> WatchFiles:
         self._files = files = WatchFiles(self.directory, self.heartbeat.rank)
         self._fault_dumper.write_to(files.stacks)
-        self.submit(lambda files: self._try(lambda: self._sentinel.start(files.stacks)))
+        self.submit(
+            lambda files: self._try(lambda: self._sentinel.start(files.stacks, host_gauge.ROOT))
+        )
         return files
 
     def _write_or_warn(self, work: Callable[[], None]) -> None:
@@ -154,6 +161,11 @@ class Watchdog:
         heartbeat.limit_seconds = max(
             LEAST_LIMIT_SECONDS, LIMIT_IN_STEPS * (heartbeat.step_seconds or 0)
         )
+        heartbeat.loading = progress.loading
+        if host := host_gauge.latest:
+            heartbeat.host_memory = HostMemory(
+                host.own, host.workers, *host.limit, host.recent_kills
+            )
         if heartbeat.limit_given:
             heartbeat.limit_seconds = min(heartbeat.limit_seconds, heartbeat.hang_seconds)
         # After a failure or an exit, the heartbeat keeps the stall that may have led to it.

@@ -15,7 +15,9 @@ def _list_flags(original: Function) -> Function:
         given = (each for each in (*args, *kwargs.values()) if hasattr(each, "_actions"))
         earlier = {action.dest for parser in given for action in parser._actions}
         parser: argparse.ArgumentParser = original(*args, **kwargs)
-        MEGATRON_LM.flag_names.update({action.dest for action in parser._actions} - earlier)
+        added = [action for action in parser._actions if action.dest not in earlier]
+        MEGATRON_LM.flag_names.update(action.dest for action in added)
+        MEGATRON_LM.flags.update(flag for action in added for flag in action.option_strings)
         group = parser.add_argument_group("hotpath")
         known = parser._option_string_actions
         for flag, option in settings.OPTIONS.items():

@@ -1,0 +1,124 @@
+"""Finds steady growth in one rank's memory, and tells it from jumps, warm-up and noise.
+
+The latest steps are cut into six parts, and memory must rise about as much from each part to the
+next. A few one-off jumps leave some parts level, and a warm-up flattens out.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron.hotpath.analysis.grids import Series
+from megatron.hotpath.base.text import binary_size
+from megatron.hotpath.formats import advice
+
+type Steps = NDArray[np.int64]
+
+FEWEST_STEPS = 10
+_PARTS = 6
+_LEAST_RISE, _LEAST_LAST_RISE = 0.25, 0.45  # from part to part, as shares of the mean rise
+_LEAST_GPU_BYTES, _LEAST_HOST_BYTES = 64 << 20, 128 << 20
+# A share of the GPU. An old record has only the peak so far, which also creeps up by chance.
+_LEAST_IN_PEAKS = 0.03
+_LARGE = 0.25  # a share of what there was before
+
+
+@dataclass(frozen=True)
+class Growth:
+    first_step: int
+    last_step: int
+    first_bytes: float
+    last_bytes: float
+    bytes_per_step: float
+
+    @property
+    def grown_bytes(self) -> float:
+        return self.last_bytes - self.first_bytes
+
+    @property
+    def is_large(self) -> bool:
+        return self.grown_bytes >= _LARGE * self.first_bytes
+
+    @property
+    def words(self) -> str:
+        """The words that follow `it grew`."""
+        return (
+            f"by {binary_size(self.bytes_per_step)} a step, from {binary_size(self.first_bytes)} "
+            f"in step {self.first_step} to {binary_size(self.last_bytes)} in step {self.last_step}"
+        )
+
+
+@dataclass(frozen=True)
+class HostGrowth(Growth):
+    in_workers: bool  # most of it is in the rank's child processes
+
+    @property
+    def words(self) -> str:
+        return super().words + (", mostly in its loader workers" if self.in_workers else "")
+
+    @property
+    def advice(self) -> str:
+        return advice.FIND_WORKER_LEAK if self.in_workers else advice.FIND_HOST_LEAK
+
+
+def on_gpu(
+    steps: Steps, counts: Mapping[str, Series], total: int, fewest: int = FEWEST_STEPS
+) -> Growth | None:
+    """Return the growth of what a rank holds between steps, which no microbatch's shape changes."""
+    if np.nansum(counts["held_bytes"]):
+        return steady_growth(steps, counts["held_bytes"], _LEAST_GPU_BYTES, fewest)
+    least = max(_LEAST_GPU_BYTES, _LEAST_IN_PEAKS * total)
+    return steady_growth(steps, counts["allocated_bytes"], least, max(fewest, _PARTS))
+
+
+def on_host(steps: Steps, counts: Mapping[str, Series]) -> HostGrowth | None:
+    own, workers = counts["host_bytes"], counts["workers_bytes"]
+    if (found := steady_growth(steps, own + workers, _LEAST_HOST_BYTES)) is None:
+        return None
+    first, last = (workers[steps == step][-1] for step in (found.first_step, found.last_step))
+    return HostGrowth(**vars(found), in_workers=bool(last - first > found.grown_bytes / 2))
+
+
+def steady_growth(
+    steps: Steps, sizes: Series, least_bytes: float, fewest: int = FEWEST_STEPS
+) -> Growth | None:
+    """Return growth that lasts until the last step, over the longest run of steps that shows it."""
+    known = sizes > 0  # NaN is a step that the rank lacks, and 0 one with no sample yet
+    steps, sizes = steps[known], sizes[known].astype(np.float64)
+    if len(sizes) < fewest or np.ptp(sizes) < least_bytes:
+        return None
+    count = len(sizes)
+    # Growth that began late needs more steps, since many short runs get their chance to rise.
+    while count == len(sizes) or count >= max(fewest, _PARTS):
+        # It must also pass all that came before, or it may be one tooth of a saw.
+        before = sizes[:-count].max(initial=0)
+        if found := _growth_throughout(steps[-count:], sizes[-count:], least_bytes, before):
+            return found
+        count = count * 3 // 4
+    return None
+
+
+def _growth_throughout(steps: Steps, sizes: Series, least: float, before: float) -> Growth | None:
+    parts = np.array_split(np.arange(len(sizes)), min(_PARTS, len(sizes)))
+    # Take a low figure of each part, since a sample may catch what a step or a save holds briefly.
+    lows = [part[np.argsort(sizes[part], kind="stable")[len(part) // 4]] for part in parts]
+    levels, rises = sizes[lows], np.diff(sizes[lows])
+    risen = levels[-1] - levels[0]
+    if rises.min() <= _LEAST_RISE * rises.mean() or rises[-1] < _LEAST_LAST_RISE * rises.mean():
+        return None
+    if levels[-1] < before + risen / 2 or steps[lows[-1]] <= steps[lows[0]]:
+        return None
+    # The median slope between all pairs of parts is not swayed by a jump among the growth.
+    early, late = np.triu_indices(len(lows), 1)
+    rate = float(
+        np.median((levels[late] - levels[early]) / (steps[lows][late] - steps[lows][early]))
+    )
+    first = min(sizes[0], levels[0])
+    last = float(
+        np.clip(sizes[-1], levels[-1], levels[-1] + 2 * rate * (steps[-1] - steps[lows[-1]]))
+    )
+    if rate * (steps[-1] - steps[0]) < least:
+        return None
+    return Growth(int(steps[0]), int(steps[-1]), float(first), last, rate)

@@ -1,0 +1,142 @@
+"""Decides a job's `failure` from its status, its heartbeats and the failed rank's record."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import cast
+
+from megatron.hotpath.analysis.failures import gpu_memory, host_memory
+from megatron.hotpath.analysis.failures.failure import Failure, Kind
+from megatron.hotpath.formats import frames, memory
+from megatron.hotpath.formats.pulse import Heartbeat
+from megatron.hotpath.liveness.culprits import Culprit, JobStatus
+from megatron.hotpath.liveness.pulses import Job
+
+# Takes what the watchdog knows of a failure, and returns it with its cause and advice.
+type Explainer = Callable[[Failure, Job], Failure]
+
+
+def _advising(advice: str) -> Explainer:
+    return lambda failure, job: replace(failure, advice=advice)
+
+
+# By the kind of the error that a rank raised.
+_EXPLAINERS: dict[str, Explainer] = {
+    "gpu_memory": gpu_memory.explain,
+    "host_memory": host_memory.explain_error,
+    "killed": host_memory.explain_kill,
+    "nan": _advising(
+        "Megatron stopped before the update. Resume from the last checkpoint: if the same step "
+        "fails again, suspect its data or the learning rate, and otherwise that rank's GPU."
+    ),
+    "error": _advising("Start at that line. The rank's own log has the whole traceback."),
+}
+
+
+def of_job(job: Job, status: JobStatus) -> Failure | None:
+    """Return why the job is dead or hung, or None if it has finished or may yet go on."""
+    if status.state != "stopped" and not status.is_stuck:
+        return None
+    ranks = [culprit.rank for culprit in status.culprits]
+    has_stopped = status.state == "stopped"
+    if raised := [job.heartbeats[rank] for rank in ranks if _has_own_error(job, rank)]:
+        # In a stall, the script may have caught the error.
+        return None if status.state == "stalled" else _of_an_error(job, raised[0])
+    # The other ranks may wait for a dead one until they time out, but the job will not go on.
+    killed = host_memory.rank_killed_for_memory(job)
+    if killed is not None and (has_stopped or killed in job.died):
+        return _of_a_kill(job, killed)
+    for culprit in status.culprits:
+        if (dump := job.stack_dumps.get(culprit.rank)) and dump.cause == "crash":
+            return _of_a_crash(culprit, dump.text)
+        # A rank that described the stall before it died did not cause it by dying.
+        if (
+            culprit.rank in job.vanished & job.died.keys()
+            and not job.heartbeats[culprit.rank].stall
+        ):
+            return _of_a_kill(job, culprit.rank)
+    if status.state == "stalled":
+        return None
+    if status.shows_a_stall:
+        return of_a_hang(status)
+    if not ranks:
+        return _of_an_ending(job, status)
+    first = job.heartbeats[ranks[0]]
+    return (
+        _of_an_error(job, first, status.evidence) if first.failure else _of_a_kill(job, first.rank)
+    )
+
+
+def of_a_hang(status: JobStatus) -> Failure:
+    first = status.culprits[0] if status.culprits else None
+    evidence = f"{status.evidence} {first.note if first else ''}".strip()
+    if first is None:
+        advice = "No rank stands out, so look for what all ranks share, such as a filesystem."
+        return Failure("hang", None, status.step, None, None, evidence, advice)
+    advice = (
+        "Start at the line where the rank at fault stopped. If other ranks pass that line with the "
+        "same code and similar data, suspect its node."
+        if first.line
+        else "The rank at fault left no stack, so look at its node and its log."
+    )
+    step = first.step or status.step
+    return Failure("hang", first.rank, step, first.phase, first.line, evidence, advice)
+
+
+def _has_own_error(job: Job, rank: int) -> bool:
+    heartbeat = job.heartbeats.get(rank)
+    return bool(heartbeat and heartbeat.failure and not heartbeat.failure.secondary)
+
+
+def _of_an_error(job: Job, heartbeat: Heartbeat, more: str = "") -> Failure:
+    error = heartbeat.failure
+    assert error is not None
+    kind = error.kind if error.kind in _EXPLAINERS else "error"
+    if gpu_memory.is_torchs_message(error.text):  # hotpath 0.1 stored no kind
+        kind = "gpu_memory"
+    failure = Failure(
+        cast(Kind, kind),
+        heartbeat.rank,
+        error.step or None,
+        memory.LOADING if heartbeat.loading else error.phase,
+        frames.own_line(error.stack) or None,
+        f"It raised {error.text} {more}".strip(),
+    )
+    return _EXPLAINERS[kind](failure, job)
+
+
+def _of_a_crash(first: Culprit, reason: str) -> Failure:
+    return Failure(
+        "error",
+        first.rank,
+        first.step,
+        first.phase,
+        first.line,
+        f"Its process crashed in compiled code: {reason}.",
+        "Start at the library that this line calls. If the crash stays on one node, suspect that "
+        "node.",
+    )
+
+
+def _of_a_kill(job: Job, rank: int) -> Failure:
+    """Explain a rank that ended with no word. Its last heartbeat is too old to give a line."""
+    heartbeat = job.heartbeats[rank]
+    phase = memory.LOADING if heartbeat.loading else job.lasting_phase(rank)
+    evidence = "It ended with no error and no stack, as a process does after SIGKILL."
+    return host_memory.explain_kill(Failure("killed", rank, job.step, phase, None, evidence), job)
+
+
+def _of_an_ending(job: Job, status: JobStatus) -> Failure | None:
+    """Explain a job that stopped with no rank at fault."""
+    heartbeats = job.heartbeats.values()
+    failure = Failure("killed", None, status.step, None, None, status.evidence)
+    signalled = any(each.ending == "signal" for each in heartbeats)
+    if signalled or any(dump.cause == "signal" for dump in job.stack_dumps.values()):
+        advice = "The scheduler's log says who sent it: a time limit, a pre-emption or a user."
+        return replace(failure, advice=advice)
+    if not all(each.ending for each in heartbeats):
+        if len(heartbeats) == 1:
+            return _of_a_kill(job, min(job.heartbeats))
+        return replace(failure, advice=host_memory.WHO_KILLED)
+    if all(each.skips_training and not each.exit_code for each in heartbeats):
+        return None
+    return replace(failure, kind="error", advice="The end of the job's log says why it left.")

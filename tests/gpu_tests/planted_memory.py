@@ -1,0 +1,82 @@
+"""Our GPT script, with the use of GPU memory that PLANT names. Sizes are shares of the GPU."""
+
+import contextlib
+import ctypes
+import os
+
+from megatron import hotpath
+
+hotpath.install()
+
+import torch  # noqa: E402
+
+from megatron.hotpath.gpt import main, pretraining  # noqa: E402
+from megatron.hotpath.job.step import phases  # noqa: E402
+
+PLANT = os.environ["PLANT"]
+AT = 4
+kept, done = [], set()
+plain_forward = pretraining.forward_step
+
+
+def take(share):
+    total = torch.cuda.get_device_properties(0).total_memory
+    return torch.empty(int(share * total), dtype=torch.uint8, device="cuda")
+
+
+def first_time(key):
+    return key not in done and not done.add(key)
+
+
+def leak(model):
+    if first_time(phases.step):
+        kept.append(take(float(os.environ.get("LEAK", 0.06))))
+
+
+def caught(model):
+    if phases.step == AT:
+        with contextlib.suppress(torch.cuda.OutOfMemoryError):
+            take(2)
+
+
+def backward(model):
+    def too_much(gradient):
+        take(0.999)
+
+    def hook(module, args, output):
+        output[0].register_hook(too_much)
+
+    if first_time("hook"):
+        model.module.module.decoder.layers[1].mlp.linear_fc1.register_forward_hook(hook)
+
+
+def fragments(model):
+    """Leave a small tensor in each of many large segments, and then ask for one more."""
+    if phases.step == AT:
+        for _ in range(8):
+            take(0.1)
+            kept.append((take(0.09), take(0.01)))
+        kept[:] = [small for _, small in kept]
+        take(0.4)
+
+
+def another_user(model):
+    if phases.step == AT:
+        size = ctypes.c_size_t(int(0.7 * torch.cuda.mem_get_info()[1]))
+        torch.cuda.cudart()  # loads the runtime
+        assert not ctypes.CDLL(None).cudaMalloc(ctypes.byref(ctypes.c_void_p()), size)
+        take(0.4)
+
+
+def evaluation(model):
+    if not model.training:
+        take(0.999)
+
+
+def forward_step(loader, model, *rest, **options):
+    globals().get(PLANT, id)(model)
+    return plain_forward(loader, model, *rest, **options)
+
+
+pretraining.forward_step = forward_step
+main()
