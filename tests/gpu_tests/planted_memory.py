@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import time
 
 from megatron import hotpath
 
@@ -30,10 +31,13 @@ def first_time(key):
 
 def leak(model):
     if first_time(phases.step):
-        kept.append(take(float(os.environ.get("LEAK", 0.06))))
+        kept.append(take(0.06))
 
 
 def caught(model):
+    """Survive an error, and keep one buffer more from the first evaluation on."""
+    if not model.training and first_time("buffer"):
+        kept.append(take(0.1))
     if phases.step == AT:
         with contextlib.suppress(torch.cuda.OutOfMemoryError):
             take(2)
@@ -73,10 +77,21 @@ def evaluation(model):
         take(0.999)
 
 
+def slow_leak(model):
+    if first_time(phases.step):
+        kept.append(torch.empty(1 << 20, dtype=torch.uint8, device="cuda"))
+        time.sleep(0.2)
+
+
 def forward_step(loader, model, *rest, **options):
     globals().get(PLANT, id)(model)
     return plain_forward(loader, model, *rest, **options)
 
+
+if PLANT == "save":  # torch gathers the error from the ranks, and raises another that holds it
+    from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner
+
+    MCoreSavePlanner.create_local_plan = lambda self: take(0.999)
 
 pretraining.forward_step = forward_step
 main()

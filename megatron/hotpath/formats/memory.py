@@ -38,6 +38,7 @@ class OutOfMemory(msgspec.Struct, omit_defaults=True):
     allowed: Amount | None = None  # the allocator's cap, if the job set a memory fraction
     # Reserved and unused, but kept for a CUDA graph or another private pool.
     in_private_pools: Amount = 0
+    at_rest: Amount = 0  # held between the first steps: the model, gradients and optimizer's state
     expandable: bool = False  # the allocator uses expandable segments
     gpu: str = ""
     module: str = ""

@@ -1,6 +1,6 @@
 """Finds steady growth in one rank's memory, and tells it from jumps, warm-up and noise.
 
-The latest steps are cut into six parts, and memory must rise about as much from each part to the
+The latest steps are cut into six parts, and memory must rise about as fast from each part to the
 next. A few one-off jumps leave some parts level, and a warm-up flattens out.
 """
 
@@ -18,7 +18,7 @@ type Steps = NDArray[np.int64]
 
 FEWEST_STEPS = 10
 _PARTS = 6
-_LEAST_RISE, _LEAST_LAST_RISE = 0.25, 0.45  # from part to part, as shares of the mean rise
+_LEAST_SLOPE, _LEAST_LAST_SLOPE = 0.25, 0.5  # from part to part, as shares of the mean slope
 _LEAST_GPU_BYTES, _LEAST_HOST_BYTES = 64 << 20, 128 << 20
 # A share of the GPU. An old record has only the peak so far, which also creeps up by chance.
 _LEAST_IN_PEAKS = 0.03
@@ -92,33 +92,29 @@ def steady_growth(
     count = len(sizes)
     # Growth that began late needs more steps, since many short runs get their chance to rise.
     while count == len(sizes) or count >= max(fewest, _PARTS):
+        found = _growth_throughout(steps[-count:], sizes[-count:], max(fewest, count // 2))
         # It must also pass all that came before, or it may be one tooth of a saw.
         before = sizes[:-count].max(initial=0)
-        if found := _growth_throughout(steps[-count:], sizes[-count:], least_bytes, before):
+        if found and least_bytes <= found.grown_bytes <= 2 * (found.last_bytes - before):
             return found
         count = count * 3 // 4
     return None
 
 
-def _growth_throughout(steps: Steps, sizes: Series, least: float, before: float) -> Growth | None:
-    parts = np.array_split(np.arange(len(sizes)), min(_PARTS, len(sizes)))
+def _growth_throughout(steps: Steps, sizes: Series, most_parts: int) -> Growth | None:
+    parts = np.array_split(np.arange(len(sizes)), min(_PARTS, most_parts))
     # Take a low figure of each part, since a sample may catch what a step or a save holds briefly.
-    lows = [part[np.argsort(sizes[part], kind="stable")[len(part) // 4]] for part in parts]
-    levels, rises = sizes[lows], np.diff(sizes[lows])
-    risen = levels[-1] - levels[0]
-    if rises.min() <= _LEAST_RISE * rises.mean() or rises[-1] < _LEAST_LAST_RISE * rises.mean():
+    levels = np.array([np.sort(sizes[part])[len(part) // 4] for part in parts])
+    at = np.array([steps[p[sizes[p] == low][-1]] for p, low in zip(parts, levels, strict=True)])
+    if (np.diff(at) <= 0).any() or (np.diff(levels) <= 0).any():
         return None
-    if levels[-1] < before + risen / 2 or steps[lows[-1]] <= steps[lows[0]]:
+    slopes, mean = np.diff(levels) / np.diff(at), (levels[-1] - levels[0]) / (at[-1] - at[0])
+    if slopes.min() < _LEAST_SLOPE * mean or slopes[-1] < _LEAST_LAST_SLOPE * mean:
         return None
     # The median slope between all pairs of parts is not swayed by a jump among the growth.
-    early, late = np.triu_indices(len(lows), 1)
-    rate = float(
-        np.median((levels[late] - levels[early]) / (steps[lows][late] - steps[lows][early]))
-    )
-    first = min(sizes[0], levels[0])
-    last = float(
-        np.clip(sizes[-1], levels[-1], levels[-1] + 2 * rate * (steps[-1] - steps[lows[-1]]))
-    )
-    if rate * (steps[-1] - steps[0]) < least:
-        return None
-    return Growth(int(steps[0]), int(steps[-1]), float(first), last, rate)
+    early, late = np.triu_indices(len(parts), 1)
+    rate = float(np.median((levels[late] - levels[early]) / (at[late] - at[early])))
+    # The first and the last sample count only as far as the trend bears them out.
+    first = np.clip(sizes[0], levels[0] - 2 * rate * (at[0] - steps[0]), levels[0])
+    last = np.clip(sizes[-1], levels[-1], levels[-1] + 2 * rate * (steps[-1] - at[-1]))
+    return Growth(int(steps[0]), int(steps[-1]), float(first), float(last), rate)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # Shares of the GPU. Every job has some memory in gaps, and some in CUDA's context and NCCL.
 _MUCH_IN_GAPS, _MUCH_OUTSIDE = 0.05, 0.15
+_MOSTLY_AT_REST = 0.75  # then activations have too little room, however few they are
 _LEAST_OUTSIDE_BYTES = 1 << 30
 _FIRST_STEPS = 2  # by the end of these, a job has allocated all that an ordinary step needs
 
@@ -218,9 +219,11 @@ def _too_large(state: OutOfMemory, failure: Failure, steps_done: int) -> tuple[s
         )
     if failure.phase == Phase.EVALUATION.key:
         return why, f"Evaluate with smaller microbatches, or free memory: {words.less_state()}."
-    if failure.phase in (Phase.FORWARD.key, Phase.BACKWARD.key, Phase.DATA.key):
-        return why, f"Hold fewer activations: {words.fewer_activations()}."
-    return why, (
-        f"Hold less of the model and the optimizer's state on each GPU: {words.less_state()}. "
-        "Smaller microbatches and recomputation do not help here."
-    )
+    less = f"Hold less of the model and the optimizer's state on each GPU: {words.less_state()}."
+    if failure.phase not in (Phase.FORWARD.key, Phase.BACKWARD.key, Phase.DATA.key):
+        return why, f"{less} Smaller microbatches and recomputation do not help here."
+    if state.at_rest:
+        why += f" The model and the optimizer's state take {binary_size(state.at_rest)} of it."
+    if state.at_rest >= _MOSTLY_AT_REST * state.total:
+        return why, f"{less} Or, for a smaller gain, {words.fewer_activations()}."
+    return why, f"Hold fewer activations: {words.fewer_activations()}."

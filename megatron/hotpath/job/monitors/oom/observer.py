@@ -15,6 +15,7 @@ import torch
 
 from megatron.hotpath.formats.memory import Launch, OutOfMemory
 from megatron.hotpath.job.monitors.oom import launch, modules
+from megatron.hotpath.job.monitors.oom.peaks import PeriodPeaks
 from megatron.hotpath.job.step import phases
 
 _DEFAULT_POOL = (0, 0)
@@ -74,7 +75,8 @@ def _state_of(device: int) -> OutOfMemory:
 class Describer:
     """Create it at start-up, while `sys.argv` and `__main__` are still the script's."""
 
-    def __init__(self) -> None:
+    def __init__(self, peaks: PeriodPeaks) -> None:
+        self._peaks = peaks
         self._script, self._words = launch.users_script(), sys.argv[1:]
         self._described: OutOfMemory | None = None
 
@@ -99,5 +101,6 @@ class Describer:
             return None
         self._described, state.launch = state, self._launch
         state.module, state.module_is_before = modules.at_fault(error, node)
+        state.at_rest = self._peaks.at_rest
         state.operation = node.name if node else ""
         return state

@@ -26,7 +26,7 @@ def _attach(started: "Watchdog") -> None:
     from megatron.hotpath.job.monitors.oom import observer, peaks  # they need msgspec
 
     _peaks = peaks.PeriodPeaks(started)
-    started.progress.describe_gpu = observer.Describer().describe
+    started.progress.describe_gpu = observer.Describer(_peaks).describe
 
 
 def _observe() -> None:

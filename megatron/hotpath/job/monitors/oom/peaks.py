@@ -5,6 +5,7 @@ begins or ends, and work out from two readings what the peak between them was, o
 """
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from megatron.hotpath.formats.phases import Phase
 from megatron.hotpath.job.monitors.watchdog.watchdog import Watchdog
 from megatron.hotpath.job.step import host_gauge, phases
 
-_FIRST_STEPS = 3  # write the steps' peak after these, in case the job is killed before it saves
+_FIRST_STEPS = 3  # take a reading after each of these, since a job may be killed before it saves
 _WORTH_WRITING = 1.005  # write again when a figure has grown by this factor
 
 
@@ -69,6 +70,8 @@ class PeriodPeaks(phases.Listener):
         self._written = {period: Peak() for period in memory.PERIODS}
         self._last = Reading()
         self._steps = 0
+        self._outer_exception: BaseException | None = None
+        self.at_rest = 0  # the bytes that were allocated after the latest of the first steps
         host_gauge.on_sample[:] = [self._note_host]
 
     @contextlib.contextmanager
@@ -86,6 +89,7 @@ class PeriodPeaks(phases.Listener):
     def training(self) -> Iterator[None]:
         self._steps, self._watchdog.progress.loading = 0, False
         self._begin(memory.STEPS)
+        self.at_rest, self._outer_exception = self._last.allocated.current, sys.exception()
         try:
             with phases.listening(self):
                 yield
@@ -97,7 +101,9 @@ class PeriodPeaks(phases.Listener):
             self._steps += 1
             if self._steps >= _FIRST_STEPS:
                 phases.remove(self)
+            if sys.exception() is self._outer_exception:  # else the step's tensors are still held
                 self._begin(self._period)
+                self.at_rest = self._last.allocated.current
 
     def _begin(self, period: str | None) -> None:
         """Count the time since the last reading towards the period that now ends."""

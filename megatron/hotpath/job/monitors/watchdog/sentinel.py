@@ -2,8 +2,8 @@
 
 A rank cannot write its heartbeat while one thread keeps the GIL, or while its process is stopped.
 The sentinel notices that the rank's ticks have ceased, and writes the rank's stacks and signs of
-work into its `.stacks` file. It sends the rank no signal, and ends with it. If the rank ends without
-closing its watchdog, the sentinel writes that, and whether the kernel has just killed for memory.
+work into its `.stacks` file. It sends the rank no signal, and ends with it. If the rank dies, the
+sentinel writes that, and whether the kernel has just killed for memory.
 
 The process runs as `python -ISB` and imports this module, so import nothing heavy here.
 """
