@@ -58,7 +58,7 @@ def test_the_module_in_a_backward_pass(tmp_path):
 
 
 def test_a_save(tmp_path):
-    failure = dies(tmp_path, "save", "--save", "saved", "--save-interval", 4)
+    failure = dies(tmp_path, "save", "--save", "saved", "--save-interval", 4, values=True)
     assert (failure["phase"], failure["step"]) == ("checkpoint", 4)
     assert failure["memory"]["cause"] == "too_large"
 

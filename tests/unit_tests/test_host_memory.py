@@ -1,4 +1,4 @@
-"""What counts as host memory: under each kind of cgroup, in a mapped file, and in a forked child."""
+"""What counts as host memory: under each kind of cgroup, in a mapped file and in a fork."""
 
 import mmap
 import multiprocessing

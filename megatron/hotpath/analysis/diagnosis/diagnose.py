@@ -135,7 +135,9 @@ def diagnose(run: Run, calls: Sequence[Candidate] = ()) -> Diagnosis:
     why a rank is late.
     """
     leaking, leak_findings = leaks.find(run)
-    run = replace(run, short_of={*run.short_of, *(each.memory for each in leaking)})
+    run = replace(
+        run, short_of={*run.short_of, *(each.memory for each in leaking if each.ends_the_job)}
+    )
     model, thresholds = StepModel(run), Thresholds.of(run)
     ledger = _Ledger(model, thresholds)
     pipeline = PipelineAnalysis(model) if model.pipelined else None

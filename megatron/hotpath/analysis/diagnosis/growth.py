@@ -19,6 +19,7 @@ type Steps = NDArray[np.int64]
 FEWEST_STEPS = 10
 _PARTS = 6
 _LEAST_SLOPE, _LEAST_LAST_SLOPE = 0.25, 0.5  # from part to part, as shares of the mean slope
+_LEAST_OF_EARLIER_SLOPE = 0.8
 _LEAST_GPU_BYTES, _LEAST_HOST_BYTES = 64 << 20, 128 << 20
 # A share of the GPU. An old record has only the peak so far, which also creeps up by chance.
 _LEAST_IN_PEAKS = 0.03
@@ -89,16 +90,30 @@ def steady_growth(
     steps, sizes = steps[known], sizes[known].astype(np.float64)
     if len(sizes) < fewest or np.ptp(sizes) < least_bytes:
         return None
-    count = len(sizes)
+    count, longest = len(sizes), None
     # Growth that began late needs more steps, since many short runs get their chance to rise.
     while count == len(sizes) or count >= max(fewest, _PARTS):
         found = _growth_throughout(steps[-count:], sizes[-count:], max(fewest, count // 2))
         # It must also pass all that came before, or it may be one tooth of a saw.
         before = sizes[:-count].max(initial=0)
         if found and least_bytes <= found.grown_bytes <= 2 * (found.last_bytes - before):
-            return found
+            longest = longest or found
+            if found.bytes_per_step >= _LEAST_OF_EARLIER_SLOPE * _slope_before(steps, sizes, count):
+                return longest
         count = count * 3 // 4
     return None
+
+
+def _slope_before(steps: Steps, sizes: Series, count: int) -> float:
+    """Return the slope in the `count` steps before the last `count`, or 0 if there are too few.
+
+    A short piece of a curve that flattens out looks straight, but the piece before it is steeper.
+    """
+    steps, sizes = steps[-2 * count : -count], sizes[-2 * count : -count]
+    if (half := len(sizes) // 2) == 0:
+        return 0.0
+    rise, run = (np.median(each[half:]) - np.median(each[:half]) for each in (sizes, steps))
+    return float(rise / max(run, 1))
 
 
 def _growth_throughout(steps: Steps, sizes: Series, most_parts: int) -> Growth | None:

@@ -1,39 +1,44 @@
 """Finds the ranks whose GPU or host memory grows, and the step at which it will run out."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import NamedTuple
 
 import numpy as np
 
 from megatron.hotpath.analysis.diagnosis import growth
 from megatron.hotpath.analysis.diagnosis.candidates import name_rank
-from megatron.hotpath.analysis.findings import Finding
+from megatron.hotpath.analysis.findings import Cause, Finding
 from megatron.hotpath.analysis.grids import Series
 from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.base.text import binary_size
 from megatron.hotpath.formats.advice import FIND_GPU_LEAK
 
 _LARGE_SHARE_OF_A_GPU = 0.01
+_STEPS_TO_PROJECT = 30  # small growth in fewer steps may be a warm-up
 
 
 @dataclass(frozen=True)
 class Leak:
     """One rank's growth. The field names are JSON keys."""
 
-    cause: Literal["gpu_memory_growth", "host_memory_growth"]
+    cause: Cause
     rank: int
     bytes_per_step: float
     since_step: int
     runs_out_at_step: int | None  # None if the limit is not known
+    ends_the_job: bool  # that step is not after the job's last
 
     @property
     def memory(self) -> str:
         return "gpu" if self.cause == "gpu_memory_growth" else "host"
 
 
-type _Found = tuple[Leak, Finding]
+class _Found(NamedTuple):
+    leak: Leak
+    evidence: str
+    advice: str
 
 
 def find(run: Run) -> tuple[list[Leak], list[Finding]]:
@@ -55,14 +60,12 @@ def find(run: Run) -> tuple[list[Leak], list[Finding]]:
         for row in range(len(run.ranks))
     ]
     for search in (_on_gpus, _on_hosts):
-        found = sorted(search(run, steps, rows), key=lambda each: _urgency(each[0]))
-        if found:
-            leaks += [leak for leak, _ in found]
-            worst, ranks = found[0][1], sorted(leak.rank for leak, _ in found)
-            others = " It is the first of these ranks to run out." if ranks[1:] else ""
-            findings.append(
-                Finding(worst.cause, ranks, None, worst.evidence + others, worst.advice)
-            )
+        if found := sorted(search(run, steps, rows), key=lambda each: _urgency(each.leak)):
+            leaks += [each.leak for each in found]
+            (leak, evidence, advice), ranks = found[0], sorted(each.leak.rank for each in found)
+            if ranks[1:]:
+                evidence += " None of the other ranks that grow runs out sooner."
+            findings.append(Finding(leak.cause, ranks, None, evidence, advice))
     return leaks, findings
 
 
@@ -74,60 +77,50 @@ def _on_gpus(run: Run, steps: growth.Steps, rows: list[dict[str, Series]]) -> It
     for row, (start, counts) in enumerate(zip(run.starts, rows, strict=True)):
         if not (total := start.gpu_bytes) or not (found := growth.on_gpu(steps, counts, total)):
             continue
-        room = total - np.nanmax(counts["other_gpu_bytes"]) - np.nanmax(counts["allocated_bytes"])
-        end = _step_when_full(found, float(room), found.bytes_per_step)
-        is_large = found.is_large or found.grown_bytes >= _LARGE_SHARE_OF_A_GPU * total
-        if is_large or _comes_in_time(run, end):
-            leak = Leak(
-                "gpu_memory_growth", start.rank, found.bytes_per_step, found.first_step, end
-            )
+        used = np.nanmax(counts["other_gpu_bytes"]) + np.nanmax(counts["allocated_bytes"])
+        steps_left = float(total - used) / found.bytes_per_step
+        leak = _leak("gpu_memory_growth", run, row, found, steps_left)
+        if _matters(leak, found) or found.grown_bytes >= _LARGE_SHARE_OF_A_GPU * total:
             evidence = (
-                f"{name_rank(run, row)} holds more and more GPU memory: it grew {found.words}. "
-                + _outlook(run, end, f"GPU's {binary_size(total)}")
+                f"{name_rank(run, row)} holds more and more GPU memory: it grew {found.words}."
             )
-            yield leak, Finding(leak.cause, [], None, evidence, FIND_GPU_LEAK)
+            evidence += _outlook(leak, f"GPU's {binary_size(total)}")
+            yield _Found(leak, evidence, FIND_GPU_LEAK)
 
 
 def _on_hosts(run: Run, steps: growth.Steps, rows: list[dict[str, Series]]) -> Iterator[_Found]:
     growing = {row: each for row, c in enumerate(rows) if (each := growth.on_host(steps, c))}
-    rate_by_node: Counter[str] = Counter()  # a node's ranks share its limit
+    rate_by_node: dict[str, float] = defaultdict(float)  # a node's ranks share its limit
     for row, found in growing.items():
-        rate_by_node[run.starts[row].hostname] += round(found.bytes_per_step)
+        rate_by_node[run.starts[row].hostname] += found.bytes_per_step
     for row, found in growing.items():
-        start, last = run.starts[row], steps == found.last_step
+        last, rate = steps == found.last_step, rate_by_node[run.starts[row].hostname]
         used, limit = (rows[row][name][last][0] for name in ("host_used_bytes", "host_limit_bytes"))
-        rate = max(1, rate_by_node[start.hostname])
-        end = _step_when_full(found, limit - used, rate) if limit > 0 else None
-        if found.is_large or _comes_in_time(run, end):
-            leak = Leak(
-                "host_memory_growth", start.rank, found.bytes_per_step, found.first_step, end
-            )
+        steps_left = float(limit - used) / rate if limit > 0 else None
+        if _matters(leak := _leak("host_memory_growth", run, row, found, steps_left), found):
             evidence = (
-                f"{name_rank(run, row)} uses more and more host memory: it grew {found.words}. "
-                + _outlook(run, end, f"{binary_size(limit)} that the job may use on that node")
+                f"{name_rank(run, row)} uses more and more host memory: it grew {found.words}."
             )
-            yield leak, Finding(leak.cause, [], None, evidence.strip(), found.advice)
+            evidence += _outlook(leak, f"{binary_size(limit)} that the job may use on that node")
+            yield _Found(leak, evidence, found.advice)
 
 
-def _step_when_full(found: growth.Growth, room: float, rate: float) -> int:
-    return found.last_step + 1 + int(max(0, room) // rate)
-
-
-def _last_step(run: Run) -> float:
+def _leak(cause: Cause, run: Run, row: int, found: growth.Growth, steps_left: float | None) -> Leak:
+    end = None if steps_left is None else found.last_step + 1 + int(max(0, steps_left))
     last = run.shown[-1].start.settings.get("train_iters")
-    return last if isinstance(last, int) and last > 0 else np.inf
+    in_time = end is not None and not (isinstance(last, int) and 0 < last < end)
+    return Leak(cause, run.ranks[row], found.bytes_per_step, found.first_step, end, in_time)
 
 
-def _comes_in_time(run: Run, end: int | None) -> bool:
-    return end is not None and end <= _last_step(run)
+def _matters(leak: Leak, found: growth.Growth) -> bool:
+    has_lasted = found.last_step - found.first_step >= _STEPS_TO_PROJECT
+    return found.is_large or (leak.ends_the_job and has_lasted)
 
 
-def _outlook(run: Run, end: int | None, limit: str) -> str:
-    if end is None:
+def _outlook(leak: Leak, limit: str) -> str:
+    if leak.runs_out_at_step is None:
         return ""
-    if _comes_in_time(run, end):
-        return f"At that rate, the {limit} will run out at about step {end:,}."
-    return (
-        f"At that rate, the {limit} would run out at about step {end:,}, which is after the "
-        f"job's last, {_last_step(run):,}."
-    )
+    when = f"run out at about step {leak.runs_out_at_step:,}"
+    if leak.ends_the_job:
+        return f" At that rate, the {limit} will {when}."
+    return f" At that rate, the {limit} would {when}, which is after the job's last."

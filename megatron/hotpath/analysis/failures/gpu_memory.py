@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 # Shares of the GPU. Every job has some memory in gaps, and some in CUDA's context and NCCL.
 _MUCH_IN_GAPS, _MUCH_OUTSIDE = 0.05, 0.15
+# A job that has never run a full step would have gone on to ask for more, so gaps prove less.
+_MUCH_IN_GAPS_AT_FIRST = 0.15
 _MOSTLY_AT_REST = 0.75  # then activations have too little room, however few they are
 _LEAST_OUTSIDE_BYTES = 1 << 30
 _FIRST_STEPS = 2  # by the end of these, a job has allocated all that an ordinary step needs
@@ -49,7 +51,7 @@ def explain(failure: Failure, job: Job) -> Failure:
         unknown = "The GPU's state was not recorded. See what `nvidia-smi` shows on that node."
         return replace(failure, advice=unknown, memory=GpuFigures(None))
 
-    cause = _cause(state, past)
+    cause = _cause(state, past, heartbeat.steps_done)
     why, what = _diagnosis(cause, state, past, failure, heartbeat.steps_done)
     asked = _request(state) if state.asked else failure.evidence.partition("\n")[0].rstrip(".")
     command = plan_command.for_job(state, job.world_size)
@@ -104,7 +106,7 @@ def _is_much_outside(state: OutOfMemory) -> bool:
     return (_outside(state) or 0) >= max(_MUCH_OUTSIDE * state.total, _LEAST_OUTSIDE_BYTES)
 
 
-def _cause(state: OutOfMemory, past: "History") -> GpuCause:
+def _cause(state: OutOfMemory, past: "History", steps_done: int) -> GpuCause:
     """Return the largest of the causes without which the request would have fitted."""
     outside, gaps = _outside(state) or 0, _in_gaps(state)
     room = state.free or 0
@@ -119,7 +121,8 @@ def _cause(state: OutOfMemory, past: "History") -> GpuCause:
     if state.asked is None:
         is_large = grown >= _MUCH_IN_GAPS * state.total and grown > outside
         return "growth" if is_large else "outside_torch"
-    if gaps >= max(lacking, _MUCH_IN_GAPS * (state.allowed or state.total)):
+    much = _MUCH_IN_GAPS if steps_done >= _FIRST_STEPS else _MUCH_IN_GAPS_AT_FIRST
+    if gaps >= max(lacking, much * (state.allowed or state.total)):
         sizes["fragmentation"] = gaps
     if _is_much_outside(state) and outside + gaps >= lacking and outside:
         sizes["outside_torch"] = outside
@@ -172,7 +175,11 @@ def _diagnosis(
         return why, f"Set {advice.EXPANDABLE_SEGMENTS}."
     if cause == "outside_torch":
         return _outside_torch(state)
-    return _too_large(state, failure, steps_done)
+    why, what = _too_large(state, failure, steps_done)
+    if _in_gaps(state) >= _MUCH_IN_GAPS * state.total and not state.expandable:
+        gaps = binary_size(_in_gaps(state))
+        what += f" Up to {gaps} in gaps can be won back with {advice.EXPANDABLE_SEGMENTS}."
+    return why, what
 
 
 def _outside_torch(state: OutOfMemory) -> tuple[str, str]:
@@ -206,7 +213,7 @@ def _too_large(state: OutOfMemory, failure: Failure, steps_done: int) -> tuple[s
         why = "Saving a checkpoint needs more than the job leaves free."
     elif failure.phase == Phase.EVALUATION.key:
         why = "Evaluation needs more than the job leaves free."
-    elif steps_done <= _FIRST_STEPS:
+    elif steps_done < _FIRST_STEPS:
         why = "The job is too large for this GPU from the start."
     else:
         why = (
@@ -223,7 +230,7 @@ def _too_large(state: OutOfMemory, failure: Failure, steps_done: int) -> tuple[s
     if failure.phase not in (Phase.FORWARD.key, Phase.BACKWARD.key, Phase.DATA.key):
         return why, f"{less} Smaller microbatches and recomputation do not help here."
     if state.at_rest:
-        why += f" The model and the optimizer's state take {binary_size(state.at_rest)} of it."
+        why += f" It held {binary_size(state.at_rest)} before the step began."
     if state.at_rest >= _MOSTLY_AT_REST * state.total:
         return why, f"{less} Or, for a smaller gain, {words.fewer_activations()}."
     return why, f"Hold fewer activations: {words.fewer_activations()}."

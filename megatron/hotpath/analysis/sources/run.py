@@ -65,7 +65,7 @@ class Run:
     attempts: Sequence[Attempt] = ()  # all attempts in the folder
     shown: Sequence[Attempt] = ()  # the attempts whose steps are in the grids
     warnings: Sequence[str] = ()
-    # The memory that ran out or leaks, "gpu" or "host", so that no advice asks for more of it.
+    # The memory that ran out or will, "gpu" or "host", so that no advice asks for more of it.
     short_of: Set[str] = frozenset()
     traced: Traced | None = None  # set by `as_run`
     host_trace: HostTrace | None = None  # set by `host_run`, whose runs have no waits or counts

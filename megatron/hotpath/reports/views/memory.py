@@ -12,6 +12,7 @@ from megatron.hotpath.reports.document import Cell, format_cell
 
 _MAX_ROWS = 8
 _MAX_ATTEMPTS = 4
+_LEAST_BYTES = 1 << 14  # a line that holds less would show as 0
 _GIB, _MIB = 2**30, 2**20
 
 
@@ -85,7 +86,7 @@ def holders(answers: Mapping[int, Answer]) -> list[Table]:
         rows: list[list[Cell]] = [
             [sizes[line] / _MIB, frames.short(line) or "(no Python line, as in a backward pass)"]
             for line in most
-            if sizes[line]
+            if sizes[line] >= _LEAST_BYTES
         ]
         rows.append([older / _MIB, "(allocated before the capture)"])
         return Table(title, ["MiB", "Allocated at"], rows, note)

@@ -26,6 +26,7 @@ LEAKS = {
     "in every step": lambda s, n, dice: s / 4,
     "with noise": lambda s, n, dice: s / 4 + dice.exponential(n / 400, n),
     "with spikes": lambda s, n, dice: s / 4 + 500 * (s % 7 == 0),
+    "after a warm-up": lambda s, n, dice: s / 4 + np.minimum(s, n / 8),
     "from the middle on": lambda s, n, dice: np.maximum(s - n // 2, 0) / 4,
     "at each evaluation": lambda s, n, dice: s // (n // 10) * (n // 10) / 4,
 }

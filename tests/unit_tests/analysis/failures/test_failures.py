@@ -51,6 +51,7 @@ CAUSES = {
         "Hold less of the model",
     ),
     "gaps": (state(60, 76, 1, 4), "fragmentation", "expandable_segments:True"),
+    "some gaps, in a first step": (state(70, 76, 1, 4), "too_large", "Up to 6.00 GiB in gaps"),
     "gaps too small": (state(60, 76, 1, 30), "too_large", "activations"),
     "expandable": (state(60, 76, 1, 4, expandable=True), "fragmentation", "on already"),
     "a graph's pool": (state(60, 76, 1, 4, in_private_pools=15 * GIB), "too_large", "activations"),
@@ -208,7 +209,7 @@ def test_an_earlier_gpu_leak(earlier, tmp_path):
     page = tmp_path / "page.html"
     report = asking.document("report", earlier / "gpu_leak", "--html", page)
     (leak,) = report["memory_growth"]
-    assert (leak["bytes_per_step"], leak["runs_out_at_step"]) == (4 * GIB, 19)
+    assert (leak["bytes_per_step"], leak["runs_out_at_step"]) == (pytest.approx(4 * GIB), 19)
     assert "micro-batch" not in str(report["findings"]) and "<polyline" in page.read_text()
 
 

@@ -33,9 +33,11 @@ def test_a_periods_peak_without_resetting_torchs(after, peak):
 def test_only_megatrons_flags_are_stored_and_no_secret(monkeypatch):
     known = "--num-layers --data-path --valid-data-path --wandb-project --tokenizer-model --lr"
     monkeypatch.setattr(type(MEGATRON_LM), "flags", set(known.split()))
-    words = """--num-layers=4 --data-path 0.5 /a 0.5 /b --valid-data-path /c --db postgres://me:PW@db
-        --wandb-project secret-model --tokenizer-model https://me:PW@host/tokens --lr -1e-3""".split()  # noqa: SIM905
-    found = launch.describe("/my/script.py", words)
+    words = """
+        --num-layers=4 --data-path 0.5 /a 0.5 /b --valid-data-path /c --db postgres://me:PW@db
+        --wandb-project secret-model --tokenizer-model https://me:PW@host/tokens --lr -1e-3
+    """
+    found = launch.describe("/my/script.py", words.split())
     assert " ".join(found.flags) == (
         "--num-layers 4 --mock-data --tokenizer-model https://[redacted]@host/tokens --lr -1e-3"
     )

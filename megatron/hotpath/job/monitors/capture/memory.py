@@ -6,6 +6,7 @@ history is on only in the captured steps, and older blocks have no line.
 
 import contextlib
 import itertools
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -19,6 +20,9 @@ from megatron.hotpath.job.step import phases
 
 _MOST_EVENTS = 200_000  # torch keeps the latest
 _MOST_HOLDERS = 40
+_COMPILED = re.compile(
+    r"/c[a-z0-9]{51}\.py$"
+)  # a file that torch.compile wrote; its caller says more
 
 type Snapshot = dict[str, Any]
 type Block = dict[str, Any]  # a block of a segment, or an event: either has `size` and `frames`
@@ -115,7 +119,9 @@ def summarize(snapshot: Snapshot, device: int) -> MemoryUse:
 def _by_line(blocks: Iterable[Block]) -> Counter[str]:
     sizes: Counter[str] = Counter()
     for block in blocks:
-        innermost_first = block.get("frames", ())
+        innermost_first = (
+            f for f in block.get("frames", ()) if not _COMPILED.search(f["filename"])
+        )
         stack = [frames.frame(f["filename"], f["line"], f["name"]) for f in innermost_first][::-1]
         sizes[frames.own_line(stack)] += block["size"]
     return sizes

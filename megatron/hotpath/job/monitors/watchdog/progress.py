@@ -136,10 +136,13 @@ class Progress(phases.Listener):
         if self.failure or not self.is_an_error(error):
             return
         raised = cause = _first_in_chain(error)
-        secondary = is_another_ranks_fault(cause)
+        secondary, stack = is_another_ranks_fault(cause), _traceback_of(cause)
         if failures := _checkpoint_failures(raised):
             own = failures.get(dist.get_rank() if dist.is_initialized() else 0)
-            cause, secondary = (own[0], False) if own else (raised, True)
+            secondary = own is None
+            if own:
+                cause = own[0]
+                stack += [frames.frame(each.filename, each.lineno, each.name) for each in own[1]]
         text, kind = _redacted_text(cause), _kind_of(cause)
         consequence = "" if raised is error else f" (which led to {_redacted_text(error)})"
         gpu = None
@@ -153,7 +156,7 @@ class Progress(phases.Listener):
             step=phases.step,
             phase=self.phase,
             time=time.time(),
-            stack=_traceback_of(raised),
+            stack=stack,
             secondary=secondary,
             kind=kind,
             gpu=gpu,
