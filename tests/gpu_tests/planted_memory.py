@@ -25,6 +25,11 @@ def take(share):
     return torch.empty(int(share * total), dtype=torch.uint8, device="cuda")
 
 
+def cuda_malloc(share):
+    size = ctypes.c_size_t(int(share * torch.cuda.mem_get_info()[1]))
+    return ctypes.CDLL(None).cudaMalloc(ctypes.byref(ctypes.c_void_p()), size)
+
+
 def first_time(key):
     return key not in done and not done.add(key)
 
@@ -56,25 +61,28 @@ def backward(model):
 
 def fragments(model):
     """Leave a small tensor in each of many large segments, and then ask for one more."""
-    if phases.step == AT:
+    if phases.step == AT and first_time("fragments"):
+        large = []
         for _ in range(8):
             take(0.1)
-            kept.append((take(0.09), take(0.01)))
-        kept[:] = [small for _, small in kept]
+            large.append(take(0.09))
+            kept.append(take(0.01))
+        large.clear()
         take(0.4)
 
 
 def another_user(model):
     if phases.step == AT:
-        size = ctypes.c_size_t(int(0.7 * torch.cuda.mem_get_info()[1]))
-        torch.cuda.cudart()  # loads the runtime
-        assert not ctypes.CDLL(None).cudaMalloc(ctypes.byref(ctypes.c_void_p()), size)
+        assert not cuda_malloc(0.7)
         take(0.4)
 
 
-def evaluation(model):
-    if not model.training:
-        take(0.999)
+def library(model):
+    """Fill torch's cache, and then ask CUDA itself, as NCCL and cuBLAS do."""
+    if phases.step == AT:
+        take(0.9)
+        if cuda_malloc(0.2):
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")
 
 
 def slow_leak(model):

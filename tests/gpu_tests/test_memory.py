@@ -24,7 +24,7 @@ def run(folder, plant, *flags, script=SCRIPT, gib=4, **options):
 
 def dies(folder, plant, *flags, **options):
     job = run(folder, plant, *flags, **options)
-    assert job.codes == [1] and "OutOfMemoryError" in job.output and "observer" not in job.output
+    assert job.codes == [1] and "observer" not in job.output
     failure = asking.failure(folder / "run")
     assert (failure["kind"], failure["rank"]) == ("gpu_memory", 0)
     return failure
@@ -68,6 +68,7 @@ def test_a_save(tmp_path):
     [
         ("fragments", "fragmentation", "expandable_segments"),
         ("another_user", "outside_torch", "nvidia-smi"),
+        ("library", "outside_torch", "memory_fraction"),
     ],
 )
 def test_memory_that_no_tensor_holds(tmp_path, plant, cause, advice):

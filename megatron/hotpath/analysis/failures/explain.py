@@ -121,9 +121,9 @@ def _of_a_kill(job: Job, rank: int) -> Failure:
     """Explain a rank that ended with no word. Its last heartbeat is too old to give a line."""
     heartbeat = job.heartbeats[rank]
     phase = memory.LOADING if heartbeat.loading else job.lasting_phase(rank)
-    evidence = "It ended with no error and no stack, as a process does after SIGKILL."
+    evidence = "It has gone silent: its process ended with no error, as after SIGKILL."
     if rank not in job.died:
-        evidence = "It went silent with no error, as after SIGKILL or the failure of its node."
+        evidence = "It has gone silent with no error, as after SIGKILL or a failure of its node."
     return host_memory.explain_kill(Failure("killed", rank, job.step, phase, None, evidence), job)
 
 

@@ -176,6 +176,8 @@ def _diagnosis(
     if cause == "outside_torch":
         return _outside_torch(state)
     why, what = _too_large(state, failure, steps_done)
+    if state.allowed and (state.free or 0) >= (state.asked or 0):
+        what = f"Raise the memory fraction, since the GPU itself had room. If it must stay: {what}"
     if _in_gaps(state) >= _MUCH_IN_GAPS * state.total and not state.expandable:
         gaps = binary_size(_in_gaps(state))
         what += f" Up to {gaps} in gaps can be won back with {advice.EXPANDABLE_SEGMENTS}."

@@ -23,6 +23,7 @@ class History(NamedTuple):
     host: growth.HostGrowth | None = None
     # The pages that the rank first touched in a usual step, if the record has no host memory.
     touched_bytes: int = 0
+    host_bytes: int = 0  # of the rank and its children, in its last recorded step
 
 
 def read(job: Job, rank: int) -> History:
@@ -45,4 +46,5 @@ def read(job: Job, rank: int) -> History:
         growth.on_gpu(steps, counts, part.start.gpu_bytes or 0, _FEWEST_STEPS),
         growth.on_host(steps, counts),
         4096 * int(np.median(counts["minor_faults"])) if lacks_host else 0,
+        part.last_count("host_bytes") + part.last_count("workers_bytes"),
     )

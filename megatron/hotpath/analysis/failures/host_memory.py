@@ -18,6 +18,7 @@ WHO_KILLED = (
     "node, and `dmesg` on the node shows a kill for memory."
 )
 _FULL = 0.95  # the share of a limit from which a kill is put down to it
+_SUDDEN = 2  # growth by this factor since the last recorded step
 _MANY_PAGES_BYTES = 4 << 20
 
 type _Sign = Literal["error", "kernel", "limit", "growth"]
@@ -51,14 +52,15 @@ def _sign_of_pressure(job: Job, rank: int) -> _Sign | None:
 
 def explain_kill(failure: Failure, job: Job) -> Failure:
     """Explain the kill of a rank, or of one of its loader workers."""
-    assert failure.rank is not None
-    past, heartbeat = _history(job, failure.rank), job.heartbeats[failure.rank]
+    rank = failure.rank
+    assert rank is not None
+    past, heartbeat = _history(job, rank), job.heartbeats[rank]
     if heartbeat.failure is None and past.last_step and past.last_step >= (failure.step or 0):
         # The record is newer than the heartbeats, which are written only every few seconds.
         failure = replace(failure, step=past.last_step + 1, phase=None)
         if heartbeat.phase == "shutdown":
             failure = replace(failure, step=past.last_step, phase=heartbeat.phase)
-    sign = _sign_of_pressure(job, failure.rank)
+    sign = _sign_of_pressure(job, rank)
     if sign is None and past.host and past.host.is_large:
         sign = "growth"
     if sign:
@@ -105,7 +107,7 @@ def _ran_out(failure: Failure, sample: HostMemory | None, past: "History", sign:
     if sample:
         figures = replace(figures, rank_bytes=sample.own, workers_bytes=sample.workers)
         figures = replace(figures, used_bytes=sample.used, limit_bytes=sample.limit)
-    what = past.host.advice if past.host else _advice(failure, sample, sign)
+    what = past.host.advice if past.host else _advice(failure, sample, past, sign)
     if sign == "growth":
         what += " `dmesg` on the node shows whether the kernel killed it."
     evidence = " ".join(sentences)
@@ -121,7 +123,7 @@ def _last_sample(sample: HostMemory) -> str:
     )
 
 
-def _advice(failure: Failure, sample: HostMemory | None, sign: _Sign) -> str:
+def _advice(failure: Failure, sample: HostMemory | None, past: "History", sign: _Sign) -> str:
     more = advice.MORE_HOST_MEMORY if sample is None or sample.is_cgroup else "Use a larger node"
     if sign == "error" and sample and sample.used < sample.limit / 2:
         return "Most memory was free, so look at the size that this line asks for, and `ulimit -v`."
@@ -129,6 +131,11 @@ def _advice(failure: Failure, sample: HostMemory | None, sign: _Sign) -> str:
         return (
             f"A checkpoint passes through host memory, on all of a node's ranks at once. {more}, "
             "or spread the model and the optimizer over more nodes."
+        )
+    if sample and 0 < _SUDDEN * past.host_bytes < sample.own + sample.workers:
+        return (
+            f"It used only {binary_size(past.host_bytes)} in step {past.last_step}, so look at what "
+            "came after that: a very large sample, a callback, or a loop that does not end."
         )
     if sample and sample.workers > sample.own:
         return f"Its child processes hold most, so use fewer loader workers. Or: {more.lower()}."

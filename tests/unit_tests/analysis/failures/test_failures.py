@@ -56,7 +56,7 @@ CAUSES = {
     "expandable": (state(60, 76, 1, 4, expandable=True), "fragmentation", "on already"),
     "a graph's pool": (state(60, 76, 1, 4, in_private_pools=15 * GIB), "too_large", "activations"),
     "another process": (state(40, 41, 1, 2), "outside_torch", "nvidia-smi"),
-    "a memory fraction": (state(39, 40, 20, 2, allowed=40 * GIB), "too_large", "activations"),
+    "a memory fraction": (state(39, 40, 20, 2, allowed=40 * GIB), "too_large", "Raise the"),
     "NCCL, beside a large cache": (state(60, 77, 0, None), "outside_torch", "memory_fraction"),
     "NCCL, on a full GPU": (state(76, 77, 0, None), "outside_torch", "smaller"),
     "CUDA, which says no more": (state(76, 77, None, None), "outside_torch", "smaller"),
@@ -176,6 +176,11 @@ def test_a_job_that_ended_as_planned_has_none(tmp_path, fields):
         {"failure": raised(kind="gpu_memory")["failure"]} if "skips_training" not in fields else {}
     )
     assert dead(tmp_path, fields | caught, fields) is None
+
+
+def test_host_memory_that_went_within_one_step(tmp_path):
+    records.write(tmp_path, lambda *_: {"host_bytes": GIB}, steps=range(1, 12))
+    assert "only 1.00 GiB in step 11" in dead(tmp_path, sample(99, own=90))["advice"]
 
 
 @pytest.mark.parametrize(("idle", "kind"), [(20, None), (400, "hang")])

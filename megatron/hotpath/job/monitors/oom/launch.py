@@ -3,12 +3,13 @@
 import os
 import re
 import sys
+from types import FunctionType
 
 from megatron.hotpath.base import redaction
 from megatron.hotpath.formats.memory import Launch
 from megatron.hotpath.job.loops import MEGATRON_LM
 
-_OUR_MODULE = "megatron.hotpath.gpt"
+_OURS = "megatron.hotpath.gpt"
 _FLAG = re.compile(r"--[a-zA-Z][\w-]*(?==|$)")
 # A plan needs no data and no logger. A blend's paths can fill pages, and a logger's name a project.
 _DATA = re.compile(r"--((train-|valid-|test-)?data|(per-split-)?data-args)-path$")
@@ -19,7 +20,7 @@ def users_script() -> str:
     """Return the script's path, or "" if it does nothing but call our `main`."""
     main = vars(sys.modules["__main__"])
     defined = [value for name, value in main.items() if not name.startswith("__")]
-    if [getattr(value, "__module__", "") for value in defined] == [_OUR_MODULE]:
+    if len(defined) == 1 and type(defined[0]) is FunctionType and defined[0].__module__ == _OURS:
         return ""
     return os.path.abspath(sys.argv[0]) if sys.argv else ""
 

@@ -33,9 +33,10 @@ class Counter(NamedTuple):
         """Return the most that the counter can have been since `before`."""
         if self.peak > before.peak:
             return self.peak
-        # A script that resets the peak or the sums takes that bound away.
-        bounds = [self.peak if self.peak == before.peak else max(self.peak, before.peak)]
-        if self.allocated >= before.allocated:
+        bounds = [before.peak]
+        if self.allocated >= max(
+            1, before.allocated
+        ):  # unless the sums were reset, or are not kept
             bounds.append(before.current + self.allocated - before.allocated)
         return max(min(bounds), before.current, self.current)
 

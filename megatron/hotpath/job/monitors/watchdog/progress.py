@@ -43,7 +43,7 @@ _COMMUNICATION_WORDS = (
 # torch raises these as a plain RuntimeError, so only the text of torch, CUDA or NCCL tells them.
 _HOST_ALLOCATOR = "DefaultCPUAllocator"
 _OUT_OF_GPU_MEMORY = re.compile(
-    r"CUDA( driver| runtime)? error: out of memory|Cuda failure (2 )?'out of memory'|"
+    r"CUDA( driver| runtime)? ?error: out of memory|Cuda failure (2 )?'out of memory'|"
     r"\[CUDA\]: out of memory|CUDA_ERROR_OUT_OF_MEMORY|Failed to CUDA calloc|"
     r"CU(BLAS|DNN)_STATUS_(ALLOC|INTERNAL_ERROR_DEVICE_ALLOCATION)_FAILED",
     re.IGNORECASE,
