@@ -24,9 +24,16 @@ plain_forward, plain_sample = pretraining.forward_step, GPTDataset.__getitem__
 host_gauge.ROOT = Path("root").absolute()
 
 
+def kill_for_memory():
+    Path("root/sys/fs/cgroup/job/memory.events").write_text("oom 1\noom_kill 1\n")
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def sample(self, index):
-    if GUILTY and PLANT == "worker":
+    if GUILTY and PLANT != "rank":
         kept[index] = b"x" * (2 << 20)  # a rank reads four samples in a step
+        if PLANT == "dying_worker" and len(kept) == 4 * LAST_STEP:
+            kill_for_memory()
     return plain_sample(self, index)
 
 
@@ -34,9 +41,9 @@ def forward_step(loader, model, *rest, **options):
     time.sleep(0.05)
     if GUILTY and PLANT == "rank":
         kept[phases.step] = kept.get(phases.step) or b"x" * (8 << 20)
-    if GUILTY and phases.step == LAST_STEP:
+    if GUILTY and phases.step == LAST_STEP and PLANT != "dying_worker":
         if PLANT == "worker":
-            Path("root/sys/fs/cgroup/job/memory.events").write_text("oom 1\noom_kill 1\n")
+            kill_for_memory()
         os.kill(os.getpid(), signal.SIGKILL)
     return plain_forward(loader, model, *rest, **options)
 

@@ -115,13 +115,13 @@ def kills_file(groups: list[Cgroup]) -> str:
 class KillCounter:
     """Follows the counter in a `kills_file`. Call `recent` every few seconds."""
 
-    def __init__(self, path: str, read: Reader = read_file) -> None:
-        self._path, self._read = path, read
+    def __init__(self, path: str) -> None:
+        self._path = path
         self._counts: deque[tuple[float, int]] = deque()  # the counter's recent values, by time
 
     def recent(self) -> int:
         """Return how many processes the kernel has killed for memory in about the last minute."""
-        if not (self._path and (text := self._read(self._path))):
+        if not (self._path and (text := read_file(self._path))):
             return 0
         now, counts = time.monotonic(), self._counts
         counts.append((now, figure(text, "oom_kill")))

@@ -78,8 +78,11 @@ def on_host(steps: Steps, counts: Mapping[str, Series]) -> HostGrowth | None:
     own, workers = counts["host_bytes"], counts["workers_bytes"]
     if (found := steady_growth(steps, own + workers, _LEAST_HOST_BYTES)) is None:
         return None
-    first, last = (workers[steps == step][-1] for step in (found.first_step, found.last_step))
-    return HostGrowth(**vars(found), in_workers=bool(last - first > found.grown_bytes / 2))
+    # Compare halves, since the last sample may be from after a worker's death.
+    during = (steps >= found.first_step) & (own > 0)
+    early, late = np.array_split(np.stack([own, workers])[:, during], 2, axis=1)
+    in_rank, in_workers = np.median(late, axis=1) - np.median(early, axis=1)
+    return HostGrowth(**vars(found), in_workers=bool(in_workers > in_rank))
 
 
 def steady_growth(

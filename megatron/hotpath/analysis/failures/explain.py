@@ -23,7 +23,8 @@ def _advising(advice: str) -> Explainer:
 _EXPLAINERS: dict[str, Explainer] = {
     "gpu_memory": gpu_memory.explain,
     "host_memory": host_memory.explain_error,
-    "killed": host_memory.explain_kill,
+    # A worker's death raises at whatever line the rank has reached.
+    "killed": lambda failure, job: host_memory.explain_kill(replace(failure, where=None), job),
     "nan": _advising(
         "Megatron stopped before the update. Resume from the last checkpoint: if the same step "
         "fails again, suspect its data or the learning rate, and otherwise that rank's GPU."
@@ -93,13 +94,15 @@ def _of_an_error(job: Job, heartbeat: Heartbeat, more: str = "") -> Failure:
     kind = error.kind if error.kind in _EXPLAINERS else "error"
     if gpu_memory.is_torchs_message(error.text):  # hotpath 0.1 stored no kind
         kind = "gpu_memory"
+    if kind == "error" and heartbeat.host_memory and heartbeat.host_memory.recent_kills:
+        more += " Just before, the kernel killed a process of its cgroup for lack of memory."
     failure = Failure(
         cast(Kind, kind),
         heartbeat.rank,
         error.step or None,
         memory.LOADING if heartbeat.loading else error.phase,
         frames.own_line(error.stack) or None,
-        f"It raised {error.text} {more}".strip(),
+        f"It raised {error.text} {more.strip()}".strip(),
     )
     return _EXPLAINERS[kind](failure, job)
 

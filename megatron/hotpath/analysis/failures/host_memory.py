@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 WHO_KILLED = (
     "Ask who killed it: the scheduler's log (`sacct` under Slurm) shows a cancellation or a failed "
-    "node, and `dmesg` on the node shows a kill for memory."
+    "node, and `dmesg` on the node shows a kill for memory. A call of `os._exit` looks the same."
 )
 _FULL = 0.95  # the share of a limit from which a kill is put down to it
 _SUDDEN = 2  # growth by this factor since the last recorded step
@@ -134,8 +134,8 @@ def _advice(failure: Failure, sample: HostMemory | None, past: "History", sign: 
         )
     if sample and 0 < _SUDDEN * past.host_bytes < sample.own + sample.workers:
         return (
-            f"It used only {binary_size(past.host_bytes)} in step {past.last_step}, so look at what "
-            "came after that: a very large sample, a callback, or a loop that does not end."
+            f"It used only {binary_size(past.host_bytes)} in step {past.last_step}, so look at "
+            "what came after that: a very large sample, a callback, or a loop that does not end."
         )
     if sample and sample.workers > sample.own:
         return f"Its child processes hold most, so use fewer loader workers. Or: {more.lower()}."

@@ -30,9 +30,6 @@ class Sample(NamedTuple):
     own: int  # the rank's own process
     workers: int  # its children, such as loader workers and checkpoint writers
     limit: host_memory.Limit
-    recent_kills: (
-        int  # processes of its cgroup that the kernel killed for memory in the last minute
-    )
 
 
 class Gauge:
@@ -40,7 +37,6 @@ class Gauge:
         self._files = host_memory.OpenFiles()
         groups = host_memory.cgroups(ROOT)
         self._limited = [group for group in groups if host_memory.limit_of(group)]
-        self._kills = host_memory.KillCounter(host_memory.kills_file(groups), self._files.read)
         self._shared_at_start = figure(host_memory.read_file(f"{ROOT}/proc/meminfo"), "Shmem")
         self._inherited: dict[int, int] = {}  # for each child, what it shares with its parent
         self._next_walk = 0.0
@@ -55,7 +51,6 @@ class Gauge:
             _private_bytes(status) + min(figure(status, "RssShmem"), new_shared),
             self._workers(),
             host_memory.tightest_limit(meminfo, self._limited, read),
-            self._kills.recent(),
         )
         self._files.close_unused()
         return found

@@ -164,7 +164,9 @@ def test_every_dead_job_has_a_failure(tmp_path, name):
     failure = dead(tmp_path, rank_1, others, {1: stacks})
     assert (failure["kind"], failure["rank"], failure["step"]) == (kind, rank, 12)
     assert failure["evidence"] and failure["advice"]
-    assert bool(failure["where"]) == ("failure" in rank_1 or name == "a crash")
+    assert bool(failure["where"]) == (
+        ("failure" in rank_1 and "worker" not in name) or name == "a crash"
+    )
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from megatron.hotpath.base import console
+from megatron.hotpath.base import console, host_memory
 from megatron.hotpath.formats.memory import HostMemory
 from megatron.hotpath.formats.phases import Phase
 from megatron.hotpath.formats.pulse import (
@@ -162,10 +162,7 @@ class Watchdog:
             LEAST_LIMIT_SECONDS, LIMIT_IN_STEPS * (heartbeat.step_seconds or 0)
         )
         heartbeat.loading = progress.loading
-        if host := host_gauge.latest:
-            heartbeat.host_memory = HostMemory(
-                host.own, host.workers, *host.limit, host.recent_kills
-            )
+        self._note_host_memory()
         if heartbeat.limit_given:
             heartbeat.limit_seconds = min(heartbeat.limit_seconds, heartbeat.hang_seconds)
         # After a failure or an exit, the heartbeat keeps the stall that may have led to it.
@@ -184,6 +181,18 @@ class Watchdog:
             self.submit(self._sync_and_poll)
         if not self._closed.is_set():
             self._announcer.on_heartbeat(heartbeat)
+
+    @functools.cached_property
+    def _kills(self) -> host_memory.KillCounter:
+        return host_memory.KillCounter(host_memory.kills_file(host_memory.cgroups(host_gauge.ROOT)))
+
+    def _note_host_memory(self) -> None:
+        heartbeat, sample, kills = self.heartbeat, host_gauge.latest, self._kills.recent()
+        # After a failure, keep the sample from before it: a killed worker has freed its memory.
+        if sample and not (heartbeat.failure and heartbeat.host_memory):
+            heartbeat.host_memory = HostMemory(sample.own, sample.workers, *sample.limit)
+        if heartbeat.host_memory:
+            heartbeat.host_memory.recent_kills = kills
 
     def _update_heartbeat(self) -> None:
         heartbeat, progress, now = self.heartbeat, self.progress, time.monotonic()
