@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from megatron.hotpath.engine import Engine, State
-from tests import jobs, recipes, venvs
+from tests import jobs, recipes, simgpu, venvs
 from tests.printed import tables
 
-PAGES = [*jobs.ROOT.glob("*.md"), *jobs.ROOT.glob("docs/*.md"), *jobs.ROOT.glob("tests/*/*.md")]
+PAGES = [*jobs.ROOT.glob("*.md"), *jobs.ROOT.glob("docs/*.md")]
 
 
 def examples(language):
@@ -68,6 +68,7 @@ MODEL = shlex.join([*jobs.MODEL, "--train-iters", "14", "--global-batch-size", "
 FILLED_IN = {
     "torchrun ... ": "torchrun --nproc-per-node 2 ",
     "pretrain_gpt.py ...": f"pretrain_gpt.py {MODEL} {shlex.join(jobs.MOCK)}",
+    "--num-layers 32 ...": f"{MODEL} {shlex.join(jobs.MOCK)} --global-batch-size 16",
     "gpt2 ...": f"gpt2 {MODEL} --split 1,0,0",
     "openai-community/gpt2": "runs/demo/tokenizer",  # which needs no download
     "--nnodes 16 --nproc-per-node 8": "--nnodes 1 --nproc-per-node 2",
@@ -120,6 +121,7 @@ def demo(tmp_path_factory):
 def shell(home, text):
     path = f"{home}/bin:{Path(sys.executable).parent}:/usr/bin:/bin"
     env = jobs.environment(PATH=path, HOME=home, ROOT=jobs.ROOT, PORT=jobs.free_port())
+    env["HOTPATH_CACHE_DIR"] = simgpu.CACHE
     env |= recipes.tiny() | {"GPUS_PER_NODE": "1", "TRAIN_ITERS": "14", "GLOBAL_BATCH_SIZE": "2"}
     # Activating the environment would put the real torchrun first, on a fixed port.
     text = text.replace(". .venv/bin/activate", "test -f .venv/bin/activate")

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from megatron.hotpath.commands import VERBS
-from tests import jobs, recipes, venvs
+from tests import jobs, recipes, simgpu, venvs
 
 # NGC's builds, by name and version. Its torch and triton are ours under those names.
 NVIDIA = {
@@ -104,6 +104,13 @@ def test_two_nodes_train_together(two_nodes, folder):
     assert f"on Megatron Core {jobs.INSTALLED} from {folder}" in two_nodes.output
 
 
+def test_the_wheel_plans(folder, wheel):
+    flags = recipes.training_flags(folder / "recipe", "train_8b.sh")
+    command = [wheel.python.with_name("hotpath"), "plan", "--gpus", "8", "--json", "--", *flags]
+    env = venvs.environment(HOTPATH_CACHE_DIR=simgpu.CACHE)
+    assert json.loads(venvs.run(*command, env=env, cwd=folder, timeout=590).stdout)["fits"]
+
+
 def test_every_command_works(two_nodes, folder, wheel, image):
     record, data = two_nodes.folder / "tensorboard", folder / "data"
     # `patches` ran in install.sh, and `storage` measures in test_slurm.py.
@@ -117,7 +124,7 @@ def test_every_command_works(two_nodes, folder, wheel, image):
         "vendor": (wheel, folder / "tree"),
         "doctor": (image, "--data-path", data),
     }
-    assert {*commands, "patches", "capture", "verify"} == VERBS.keys()
+    assert {*commands, "patches", "capture", "verify", "plan"} == VERBS.keys()
     said = {verb: hotpath(venv, verb, *rest) for verb, (venv, *rest) in commands.items()}
     assert all(document["format"] == 1 for document in said.values())
     assert (said["report"]["ranks"], said["report"]["steps"]) == (2, 16)

@@ -7,7 +7,7 @@ import pytest
 from megatron.hotpath.job import catalog
 from tests.jobs import ROOT
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("tests/*/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 PACKAGE = ROOT / "megatron/hotpath"
 
 

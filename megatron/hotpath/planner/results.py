@@ -40,6 +40,7 @@ class Candidate:
     add: list[str]  # the same, as changes to the flags given
     remove: list[str]
     fits: bool
+    tight: bool  # its headroom is less than the plan may be wrong by
     peak_reserved_bytes: int
     headroom_bytes: int
     counts: Counts
@@ -47,7 +48,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Search:
-    layouts: list[Candidate]  # those that were run: first those that fit, cheapest first
+    layouts: list[Candidate]  # those that were run: first those that fit with room, cheapest first
     considered: int
     pruned: int
 

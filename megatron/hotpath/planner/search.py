@@ -1,6 +1,7 @@
 """Finds the cheapest layouts that fit: arithmetic prunes and orders them, and dry runs decide."""
 
 import dataclasses
+import shlex
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from megatron.hotpath.planner.messages import Layout
 from megatron.hotpath.planner.results import Candidate, Counts, Plan, Search
 
 _MARGIN = 1.02  # a layout is run if the arithmetic puts it within this much of the GPU's memory
+_LEAST_ROOM = 0.03  # of the GPU. A layout with less is listed last, and the search goes on
 _TRIES_FOR_EACH = 5  # layouts to run, at most, for each one that is wanted
 _UNMEASURED = 0.8  # times the activations by arithmetic, until a dry run has said more
 _STATE = ("parameters", "gradients", "optimizer")
@@ -128,16 +130,18 @@ class _Search:
         self._corrections.learn(option, plan)
         stage, changes = plan.tightest, self._changes(option)
         reserved = stage.imbalanced_reserved_bytes or stage.peak_reserved_bytes
+        room = stage.headroom_bytes
+        tight = room < _LEAST_ROOM * self._job.memory_bytes
         self.tried.append(
-            Candidate(name, *changes, plan.fits, reserved, stage.headroom_bytes, option.counts)
+            Candidate(name, *changes, plan.fits, tight, reserved, room, option.counts)
         )
         if not plan.fits:
-            return f"{name}: {-stage.headroom_bytes / gpus.GIB:.1f} GiB too large"
-        self._settled.add(option.family)
+            return f"{name}: {-room / gpus.GIB:.1f} GiB too large"
+        if not tight:
+            self._settled.add(option.family)
         for text in plan.warnings:
             self.warnings.setdefault(text, []).append(name)
-        spare = stage.headroom_bytes / gpus.GIB
-        return f"{name}: fits, with {spare:.1f} GiB to spare: {' '.join(changes.add)}"
+        return f"{name}: fits, with {room / gpus.GIB:.1f} GiB to spare: {shlex.join(changes.add)}"
 
 
 def search(
@@ -156,7 +160,7 @@ def search(
     most = tries_left = wanted * _TRIES_FOR_EACH
     with stages.threads(runner) as pool:
         while True:
-            missing = wanted - sum(each.fits for each in state.tried)
+            missing = wanted - sum(not each.tight for each in state.tried)
             has_room = len(running) < min(runner.jobs, missing) and tries_left
             if has_room and (option := state.take(list(running.values()))):
                 running[pool.submit(stages.plan_until_it_fails, state.job(option), runner)] = option
@@ -178,6 +182,6 @@ def search(
         )
     if missing and not tries_left:
         warnings.append(f"the search stopped after {most} layouts. A higher --layouts runs more")
-    tried = sorted(state.tried, key=lambda each: (not each.fits, each.counts.cost))
+    tried = sorted(state.tried, key=lambda each: (not each.fits, each.tight, each.counts.cost))
     found = Search(tried, state.considered, state.pruned)
     return dataclasses.replace(given.plan, search=found, warnings=warnings)

@@ -91,6 +91,12 @@ def test_the_search_runs_nothing_that_cannot_hold_its_parameters():
     assert runs == [] and result.search.pruned == result.search.considered > 100
 
 
+def test_a_tight_fit_is_listed_last_and_the_search_goes_on():
+    answers = iter([measured(reserved=77), measured()])
+    result, _ = searched(lambda *_: next(answers), 80, wanted=1)
+    assert [each.tight for each in result.layouts_that_fit] == [False, True]
+
+
 def test_a_wasteful_job_does_not_make_every_layout_look_large():
     names = [
         [each.name for each in searched(lambda *_: measured(), 80, activations=n)[0].search.layouts]

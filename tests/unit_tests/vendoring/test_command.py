@@ -69,6 +69,13 @@ def test_apply_and_revert_are_idempotent_and_leave_no_trace(fork, vendor):
     assert snapshot(fork) == stock
 
 
+def test_a_tree_has_no_simulated_gpu(fork, vendor):
+    venvs.write_files(package.SOURCE, {"simgpu/build.py": ""})
+    vendor("--apply", fork)
+    copy = fork / "megatron/hotpath"
+    assert (copy / "gpt").is_dir() and not (copy / "simgpu").exists()
+
+
 def test_apply_upgrades_an_older_copy(fork, vendor):
     (package.SOURCE / "old.py").touch()
     vendor("--apply", fork)

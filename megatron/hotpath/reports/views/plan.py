@@ -70,7 +70,7 @@ def _activations(plan: Plan) -> list[Table]:
 def _layouts(search: Search, fitting: list[Candidate]) -> Table:
     rows = [
         [
-            each.name,
+            f"{each.name} (tight)" if each.tight else each.name,
             _gib(each.headroom_bytes),
             100 * each.counts.bubble,
             100 * each.counts.recomputed_flops,
