@@ -44,7 +44,9 @@ class _Measured(NamedTuple):
 class _Corrections:
     """Scales the arithmetic by the most similar dry runs so far, and of those by the lowest."""
 
-    def __init__(self) -> None:
+    def __init__(self, job: stages.Job) -> None:
+        given = job.allowance_bytes
+        self._least_allowance = gpus.allowance(0, 1) if given is None else given
         self._measured: list[_Measured] = []
 
     def learn(self, option: _Option, plan: Plan) -> None:
@@ -62,7 +64,7 @@ class _Corrections:
         similar = [each for each in similar if each.option.family == option.family] or similar
         state = min([1, *(each.state for each in self._measured)])
         activations = min((each.activations for each in similar), default=_UNMEASURED)
-        allowance = min((each.allowance for each in similar), default=gpus.allowance(1, 1))
+        allowance = min((each.allowance for each in similar), default=self._least_allowance)
         return allowance + max(state * e.state + activations * e.activations for e in option.memory)
 
 
@@ -72,7 +74,7 @@ class _Search:
             raise UsageError("--search keeps the global batch, so give one in place of a schedule")
         self._job, self._shape = job, given.shape
         self._cluster = Cluster(job.gpus, gpus_per_node, given.shape.global_batch)
-        self._corrections = _Corrections()
+        self._corrections = _Corrections(job)
         # Only its state counts, since it may recompute its activations as no layout does.
         own = self._option(given.shape.layout)
         unlike_any = msgspec.structs.replace(own.layout, recompute="its own")

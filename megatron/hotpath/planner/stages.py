@@ -158,8 +158,8 @@ def _stage(job: Job, shape: Shape, stage: int, source: int, run: _Run) -> Stage:
     return Stage(
         stage=stage,
         rank=shape.ranks[stage],
-        fits=run.fits or headroom >= 0,
-        fits_if_balanced=run.fits or outcome.reserved - lower <= usable,
+        fits=run.fits or (outcome.finished and headroom >= 0),
+        fits_if_balanced=run.fits or (outcome.finished and outcome.reserved - lower <= usable),
         peak_allocated_bytes=phases[highest],
         peak_reserved_bytes=outcome.reserved - lower,
         peak_phase=highest,

@@ -64,6 +64,12 @@ def test_where_only_the_cache_is_too_large_a_gpu_of_the_real_size_decides(surviv
     assert ("gives back its cache" if survives else "expandable_segments") in result.warnings[0]
 
 
+def test_a_run_that_ended_early_never_fits():
+    early = measured(out_of_memory=True)
+    early.finished = False
+    assert not plan(Runner(lambda *_: early), 80).fits
+
+
 def test_stages_that_are_alike_run_once():
     runner = Runner(lambda *_: measured(kept_by_a_pass=2 * GIB), stages=5)
     result = plan(runner, 19)
