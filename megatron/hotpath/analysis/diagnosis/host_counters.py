@@ -15,6 +15,7 @@ ORDINARY_FILE_TRAFFIC = {
     "write_calls": 250,
 }
 _FAULT_MS = 0.005  # a generous estimate of the kernel's time for one minor page fault
+NEW_PAGE_MS = 0.025  # likewise, for a page that a virtual machine must first get from its host
 
 MEMORY_ADVICE = (
     f"Set {EXPANDABLE_SEGMENTS}, or free some memory: a smaller --micro-batch-size, or more "

@@ -96,6 +96,7 @@ class LateRanks:
         self.model, self.run, self.work, self.thresholds = model, model.run, work, thresholds
         self.stages, self.everyone = model.layout.stages, [0] * len(model.run.ranks)
         self.queued = self._beyond_peers(self.run.counts["cpu_wait_us"] / 1000)
+        self.new_pages = self._beyond_peers(self.run.counts["minor_faults"])
         counts, roles, sizes = self.run.counts, self.run.roles, Counter(self.run.roles)
         self.alone = np.array([sizes[role] == 1 for role in roles])[:, None]
         self.extra = {
@@ -174,6 +175,7 @@ class LateRanks:
             for name in ("read_calls", "major_faults", "dirtied_bytes")
         ]
         in_the_kernel = self._beyond_peers(host_counters.system_call_ms(run))
+        in_the_kernel = (in_the_kernel - host_counters.NEW_PAGE_MS * self.new_pages).clip(0)
         return np.asarray(
             host_counters.heavy_file_traffic(run, extra)
             | np.any(with_every_delay, axis=0)[:, None] & ~alone
@@ -195,13 +197,15 @@ class LateRanks:
             f"{name_rank(run, top)} arrived {lost[top, steps].mean():,.1f} ms after its peers "
             f"{name_steps(run, steps)}, losing most of it in {name_phase(run, phase)}. "
         )
-        more, advice = self._explain(cause, rows, top, steps)
+        more, advice = self._explain(cause, rows, top, steps, lost[top, steps].mean())
         return Candidate(cause, ranks_of(run, rows), (evidence + more).strip(), advice, fix)
 
     def _baseline(self, part: str, grid: Grid) -> Grid:
         return peer_baseline(grid, self.stages if part in _COMPUTE else self.everyone)
 
-    def _explain(self, cause: Cause, rows: Mask, top: int, steps: Mask) -> _Explanation:
+    def _explain(
+        self, cause: Cause, rows: Mask, top: int, steps: Mask, late_ms: float
+    ) -> _Explanation:
         """Return the evidence and the advice for `top`, which is the row that loses most."""
         run, layout = self.run, self.model.layout
         if cause == "allocator":
@@ -222,6 +226,14 @@ class LateRanks:
                 f"its peers did.{cores}",
                 "Look for other processes on its node, give each rank more cores "
                 "(--cpus-per-task), or lower --num-workers.",
+            )
+        pages = self.new_pages[top, steps].mean()
+        kernel_ms = self._beyond_peers(run.counts["kernel_us"] / 1000)[top, steps].mean()
+        if min(kernel_ms, host_counters.NEW_PAGE_MS * pages) >= late_ms / 2:
+            return _Explanation(
+                f"It had {pages:,.0f} more page faults than its peers, and spent {kernel_ms:,.0f} "
+                "ms longer in the kernel, in each.",
+                "Find the host memory that only this rank allocates in every step, and reuse it.",
             )
         evidence = ""
         if run.traced:

@@ -164,6 +164,12 @@ def test_calls_that_all_ranks_make_count_where_the_gpu_waits_for_them(tmp_path, 
     assert findings[0].cause == cause and "--cuda-graph-impl" in findings[-1].advice
 
 
+def test_slow_page_faults_on_one_rank_are_no_file_calls(tmp_path):
+    (finding,) = judge(tmp_path, on([1], forward=60, kernel_us=50_000, minor_faults=4096)).findings
+    assert (finding.cause, finding.ranks) == ("straggler", [1])
+    assert "4,096 more page faults" in finding.evidence and "host memory" in finding.advice
+
+
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize(("stages", "microbatches"), [(2, 1), (4, 8)])
 def test_the_bubble_is_that_of_the_textbook(tmp_path, stages, microbatches, version):
