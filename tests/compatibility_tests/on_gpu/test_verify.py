@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tests import bridge, jobs, production, simgpu
 from tests.comparing import PP, TP
-from tests.gpu_tests import gpu
+from tests.gpu_tests import gpu, test_experts
 from tests.verifying import PYTHON, torchrun, verify
 
 PRODUCTION = [*production.FLAGS, *TP, *PP, "--hotpath-enable", "pipeline-waits"]
@@ -30,6 +30,13 @@ def test_the_production_flags(tmp_path):
     assert (result["verdict"], result["ranks"], result["deterministic"]) == ("same", 4, True)
     assert result["waits"]["patched"] == 1 and result["waits"]["stock"] > 15
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_deepseek_style_model(tmp_path):
+    gpu.need("engine", ranks=2)
+    flags = [*test_experts.EXPERTS, *test_experts.DEEPSEEK, "--expert-model-parallel-size", 2]
+    result = verify(tmp_path, *torchrun(2), jobs.SCRIPT, *flags, env=on_a_gpu())
+    assert (result["verdict"], result["waits"]["patched"]) == ("same", 1 + test_experts.CALLS)
 
 
 def test_bridge(tmp_path):
