@@ -16,6 +16,7 @@ import psutil
 
 from megatron.hotpath.base import console
 from megatron.hotpath.base.errors import HotpathError, UsageError
+from megatron.hotpath.base.signals import signals_deferred
 from megatron.hotpath.planner import messages
 from megatron.hotpath.planner.messages import Outcome, Request, Shape
 from megatron.hotpath.simgpu.device import Device
@@ -84,8 +85,9 @@ class Runner:
         try:
             yield process
         finally:
-            process.kill()
-            process.wait()
+            with signals_deferred():
+                process.kill()
+                process.wait()
 
     def _wait(
         self, process: subprocess.Popen[bytes], folder: Path, on_shape: Callable[[Shape], None]

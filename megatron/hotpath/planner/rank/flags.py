@@ -35,7 +35,7 @@ _OFF = """
     save_tokens_per_expert_interval exit_duration_in_mins exit_signal_handler iterations_to_skip
     exit_on_missing_checkpoint phase_transition_iterations rampup_batch_size
     step_batch_size_schedule distributed_timeout_seconds_after_init fake_process_group use_sharp
-    sharp_enabled_group use_cpu_initialization
+    sharp_enabled_group use_cpu_initialization test_mode
 """.split()
 _PACKED = "packed sequences are planned as one sequence of the full length in each sample"
 # These are turned off too, and the user is told what that leaves out.
