@@ -103,7 +103,8 @@ def test_a_renamed_function_takes_out_its_patch_and_those_that_need_it(tmp_path)
 def test_a_log_with_other_parameters_costs_only_the_patches_that_read_them(tmp_path):
     wrapper = "\n_log = training_log\ndef training_log(*a, **k): return _log(*a, **k)\n"
     job = run(tmp_path, {LOOP: (r"\Z", wrapper)})
-    assert job.states["late-logging"] == "skipped (training_log takes no iteration)"
+    assert "training_log takes no iteration" in job.states["timers"]
+    assert job.states["late-logging"] == "applied"
     assert job.states["phases"] == job.states["step-record"] == "applied" and len(job.losses) == 4
 
 

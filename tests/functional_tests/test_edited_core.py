@@ -43,9 +43,10 @@ def in_rounds(functions, dice):
     """A patch has one edited function in a round, so each edit is seen to be enough."""
     rounds = []
     for name in dice.sample(sorted(functions), len(functions)):
-        taken = functions[name] | {
-            p.name for p in catalog.PATCHES if functions[name] & {*p.requires}
-        }
+        # Patches may know one function by its names in two modules.
+        same = [other for other in functions if other.split(":")[1] == name.split(":")[1]]
+        taken = set().union(*(functions[other] for other in same))
+        taken |= {p.name for p in catalog.PATCHES if taken & {*p.requires}}
         room = next((each for each in rounds if not taken & each[1]), None)
         if room is None:
             rounds.append(room := ([], set()))
