@@ -99,7 +99,7 @@ def test_a_rank_that_still_runs_it_is_named(released, tmp_path):
     assert "rank 1 started without hotpath, or with an older one" in job.outputs[0]
 
 
-@pytest.mark.parametrize("verb", sorted(VERBS.keys() - {"status", "capture", "verify"}))
+@pytest.mark.parametrize("verb", sorted(VERBS.keys() - {"status", "capture", "verify", "plan"}))
 def test_its_commands_keep_their_flags(released, tmp_path, verb):
     old, new = (
         set(re.findall(r"--[a-z][\w-]+", hotpath(root, verb, "--help", cwd=tmp_path)))

@@ -32,6 +32,7 @@ class Device:
         settings = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "engine"}
         return {
             **{f"SIMGPU_{name.upper()}": str(+value) for name, value in settings.items() if value},
+            **(engine.variables() if self.engine else {}),
             "SIMGPU_MAIL": str(mail),
             # Ours goes last, so that a library which wraps CUDA's functions still gets their calls.
             "LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {library}".strip(),

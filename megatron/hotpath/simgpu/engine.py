@@ -82,3 +82,13 @@ def site() -> Path:
     """Return a folder to put on PYTHONPATH."""
     inputs = (word.encode() for word in (*_PACKAGES, *_HEADERS, *_OPTIONS))
     return cache.built("engine", inputs, _make)
+
+
+def variables() -> dict[str, str]:
+    """Point it at torch's NVIDIA libraries. By itself, it looks only in this environment's own."""
+    nvidia = cache.package("torch").parent / "nvidia"
+    if not nvidia.is_dir() or nvidia.parent == Path(sysconfig.get_path("purelib")):
+        return {}
+    folders = [*map(str, nvidia.glob("*/lib")), os.environ.get("LD_LIBRARY_PATH")]
+    homes = {f"{name}_HOME": str(nvidia) for name in ("CUDNN", "NVRTC", "CURAND")}
+    return homes | {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, folders))}
