@@ -14,7 +14,9 @@ from megatron.hotpath.analysis.sources.traces.table import Trace
 from megatron.hotpath.formats import phases
 
 NO_STEP = -1
-_EMPTY = 0.05  # a step is empty if it has under this share of the median step's length and work
+# A step is empty if it has under these shares of the median step's work and length. The second is
+# lax, since a rank can lose its core for milliseconds.
+_EMPTY, _SHORT = 0.05, 0.5
 
 
 @dataclass(frozen=True)
@@ -78,12 +80,12 @@ def find_timeline(trace: Trace) -> Timeline:
 
 
 def _is_empty(trace: Trace, start: Times, end: Times, step: int) -> bool:
-    """Return whether a step is both very short and almost without operators or launches.
+    """Return whether a step is both short and almost without operators or launches.
 
     Length alone cannot tell: a step also looks short beside a checkpoint, or ahead of the GPU.
     """
     length = end - start
-    if length[step] >= _EMPTY * np.median(np.delete(length, step)):
+    if length[step] >= _SHORT * np.median(np.delete(length, step)):
         return False
     work = np.zeros(len(start), np.intp)
     for block in trace.scan(Kind.LAUNCH | Kind.TENSOR_OP):

@@ -149,6 +149,11 @@ def test_the_iteration_label_is_the_step_where_the_profiler_marks_none(tmp_path)
     assert (run.total_ms.tolist(), run.phase_ms["logging"].tolist()) == ([[9]], [[1]])
 
 
+def test_a_step_with_no_work_is_none_even_if_the_rank_lost_its_core_in_it(tmp_path):
+    trace = steady(steps=3).step(4, 300_000, 10_000)
+    assert len(summarize(trace.write(tmp_path)).steps) == 3
+
+
 def test_the_stub_of_a_step_that_ends_a_trace_is_not_a_step(tmp_path):
     assert load_host_run([steady(steps=2).step(3, 200_000, 40).write(tmp_path)]).steps == [1, 2]
 
