@@ -19,6 +19,7 @@ _MARGIN = 1.02  # a layout is run if the arithmetic puts it within this much of 
 _LEAST_ROOM = 0.03  # of the GPU. A layout with less is listed last, and the search goes on
 _TRIES_FOR_EACH = 5  # layouts to run, at most, for each one that is wanted
 _UNMEASURED = 0.8  # times the activations by arithmetic, until a dry run has said more
+_WITHOUT_ACTIVATIONS = ("loading", "saving", "update")
 _STATE = ("parameters", "gradients", "optimizer")
 
 
@@ -38,6 +39,7 @@ class _Measured(NamedTuple):
     option: _Option
     state: float  # as a ratio
     activations: float  # likewise
+    at_rest: float  # the peak of a load, a save or an update, over the state by arithmetic
     allowance: int
 
 
@@ -55,7 +57,12 @@ class _Corrections:
             state = sum(stage.parts[name] for name in _STATE)
             step = (stage.imbalanced_allocated_bytes or stage.phases.get("step", 0)) - state
             if stage.derived_from is None and step > 0 and estimate.state:
-                ratios = state / estimate.state, step / estimate.activations
+                at_rest = max(stage.phases.get(phase, 0) for phase in _WITHOUT_ACTIVATIONS)
+                ratios = (
+                    state / estimate.state,
+                    step / estimate.activations,
+                    at_rest / estimate.state,
+                )
                 self._measured.append(_Measured(option, *ratios, stage.allowance_bytes))
 
     def need(self, option: _Option) -> float:
@@ -65,7 +72,10 @@ class _Corrections:
         state = min([1, *(each.state for each in self._measured)])
         activations = min((each.activations for each in similar), default=_UNMEASURED)
         allowance = min((each.allowance for each in similar), default=self._least_allowance)
-        return allowance + max(state * e.state + activations * e.activations for e in option.memory)
+        step = max(state * each.state + activations * each.activations for each in option.memory)
+        relatives = [each.at_rest for each in self._measured if each.option.family == option.family]
+        at_rest = min(relatives, default=0) * max(each.state for each in option.memory)
+        return allowance + max(step, at_rest)
 
 
 class _Search:

@@ -1,5 +1,6 @@
 """When a job fits, and which layouts the search runs, given what dry runs measure."""
 
+import re
 import threading
 
 import pytest
@@ -101,6 +102,17 @@ def test_a_tight_fit_is_listed_last_and_the_search_goes_on():
     answers = iter([measured(reserved=77), measured()])
     result, _ = searched(lambda *_: next(answers), 80, wanted=1)
     assert [each.tight for each in result.layouts_that_fit] == [False, True]
+
+
+def test_no_microbatch_or_recomputation_is_tried_where_the_load_is_too_large():
+    def answer(flags, device):
+        outcome = measured(reserved=99)
+        outcome.peaks["loading"] = Peak("loading", 99 * GIB, Parts(0, 0, 0, 0, 99 * GIB))
+        return outcome
+
+    result, _ = searched(answer, 80, wanted=1)
+    families = [re.findall(r"[TPC]P=\d+", each.name) for each in result.search.layouts]
+    assert len(families) == len(set(map(tuple, families))) == 5
 
 
 def test_a_wasteful_job_does_not_make_every_layout_look_large():
