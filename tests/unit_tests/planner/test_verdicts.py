@@ -79,9 +79,9 @@ def test_stages_that_are_alike_run_once():
     assert middle == [(20, False), (18, False), (16, True)]
 
 
-def searched(answer, memory_gib, wanted=2, activations=42):
+def searched(answer, memory_gib, wanted=2, activations=42, as_given=None):
     runner, given = Runner(answer), job(memory_gib)
-    planned = stages.plan(given, Runner(lambda *_: measured(56, activations)), print)
+    planned = stages.plan(given, Runner(as_given or (lambda *_: measured(56, activations))), print)
     options = {"wanted": wanted, "gpus_per_node": 8, "progress": print}
     return search.search(given, planned, runner, **options), runner.runs
 
@@ -110,7 +110,7 @@ def test_no_microbatch_or_recomputation_is_tried_where_the_load_is_too_large():
         outcome.peaks["loading"] = Peak("loading", 99 * GIB, Parts(0, 0, 0, 0, 99 * GIB))
         return outcome
 
-    result, _ = searched(answer, 80, wanted=1)
+    result, _ = searched(answer, 80, wanted=1, as_given=answer)
     families = [re.findall(r"[TPC]P=\d+", each.name) for each in result.search.layouts]
     assert len(families) == len(set(map(tuple, families))) == 5
 
