@@ -3,6 +3,8 @@
 from megatron.hotpath.job.loops import phases
 from megatron.hotpath.job.monitors.audit import patch as audit
 from megatron.hotpath.job.monitors.capture import patch as capture
+from megatron.hotpath.job.monitors.dashboard import patch as dashboard
+from megatron.hotpath.job.monitors.nan import patch as nan
 from megatron.hotpath.job.monitors.nvtx import nvtx_decorator, nvtx_names, nvtx_ranges
 from megatron.hotpath.job.monitors.oom import patch as oom
 from megatron.hotpath.job.monitors.profiler import patch as profiler
@@ -81,10 +83,12 @@ PATCHES = (
     config_cache.PATCH,
     nvtx_ranges.PATCH,
     record.PATCH,
+    dashboard.PATCH,
     audit.PATCH,
     profiler.PATCH,
     steady_gc.PATCH,
     watchdog.PATCH.extended_by([*oom.SWAPS, *capture.SWAPS]),
+    nan.PATCH,
     random_reads.PATCH,
     startup.PATCH,  # last, so that patches step aside before any of their hooks on `train` runs
 )

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import msgspec
-
 from megatron.hotpath.formats.record import Counts, Passes, Start, Step
 from megatron.hotpath.formats.schedule import Schedule
 from megatron.hotpath.job.monitors.record import slots
@@ -37,7 +35,7 @@ class _BothDirections(NamedTuple):
     backward: Passes | None
 
 
-def line(step: FinishedStep, start: Start) -> bytes:
+def as_entry(step: FinishedStep, start: Start) -> Step:
     times = step.device or step.host
     counts = Counts(
         **step.counts,
@@ -54,7 +52,7 @@ def line(step: FinishedStep, start: Start) -> bytes:
     # where forward and backward overlap. Such a step has no times by pass.
     if 0 < len(times.passes) == 2 * schedule.passes:
         entry.forward, entry.backward = _passes(times.passes, schedule)
-    return msgspec.json.encode(entry) + b"\n"
+    return entry
 
 
 def _passes(ends: list[slots.PassEnd], schedule: Schedule) -> _BothDirections:

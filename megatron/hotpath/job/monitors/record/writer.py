@@ -16,9 +16,9 @@ from pathlib import Path
 import msgspec
 
 from megatron.hotpath.base import console
-from megatron.hotpath.formats.record import COUNTS, Start, file_name
+from megatron.hotpath.formats.record import COUNTS, Start, Step, file_name
 from megatron.hotpath.job.monitors.record.counters import ThreadCounters
-from megatron.hotpath.job.monitors.record.lines import FinishedStep, line
+from megatron.hotpath.job.monitors.record.lines import FinishedStep, as_entry
 from megatron.hotpath.job.step import host_gauge, threads
 
 MAX_QUEUED_STEPS = 1024  # a hung file system costs steps of the record, not memory
@@ -27,6 +27,10 @@ _AT_THE_GATE, _CLOSING = "at the gate", "closing"
 
 # Returns the allocator's counts so far, by the record's names.
 type Allocator = Callable[[], dict[str, int]]
+
+# Each is called on this thread with the steps that are about to be written, which may be none.
+observers: list[Callable[[Start, list[Step]], None]] = []
+_encode_lines = msgspec.json.Encoder().encode_lines
 
 
 class Writer:
@@ -97,10 +101,12 @@ class Writer:
                     first = False
 
             unwritten += steps
-            lines = []
+            entries = []
             while unwritten and (closing or not unwritten[0].awaits_device):
-                lines.append(line(unwritten.popleft(), self._start))
-            self._file.append(b"".join(lines))
+                entries.append(as_entry(unwritten.popleft(), self._start))
+            for observe in observers:
+                observe(self._start, entries)
+            self._file.append(_encode_lines(entries))
 
 
 def _host_counts() -> dict[str, int]:

@@ -1,0 +1,1 @@
+"""Adds our figures to TensorBoard and W&B."""

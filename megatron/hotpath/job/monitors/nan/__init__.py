@@ -1,0 +1,1 @@
+"""Finds the module in which a NaN was born."""
