@@ -1,7 +1,8 @@
 """The step record on disk: one JSON Lines file per rank. docs/record.md describes each field.
 
-A `Start` line opens every attempt of a job, and a `Step` line follows for each step. Each format
-only adds to the one before, so these classes read them all.
+A `Start` line opens every attempt of a job, and a `Step` line follows for each step. A rare event
+gets a note: a line of its own, after its step's. Each format only adds to the one before, so these
+classes read them all.
 """
 
 import re
@@ -19,6 +20,10 @@ Index = Annotated[int, msgspec.Meta(ge=0, le=2**20)]
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**20)]
 Amounts = tuple[Amount, ...]
 Setting = bool | int | float | str | None
+
+# The parts of start-up and of a save, in order. Each also has the part `other`.
+START_UP_PARTS = ("imports", "rendezvous", "kernels", "model", "checkpoint", "dataset_index")
+SAVE_PARTS = ("state", "write", "finish")
 
 
 def file_name(rank: int) -> str:
@@ -68,6 +73,7 @@ class Counts(NamedTuple):
 
 COUNTS: tuple[str, ...] = Counts._fields
 COUNTS_OF_FORMAT_1 = COUNTS[: COUNTS.index("cpu_us")]
+COUNTS_OF_FORMAT_2 = COUNTS[: COUNTS.index("skipped_updates")]
 
 
 class Start(msgspec.Struct, tag="start", tag_field="kind", kw_only=True):
@@ -101,6 +107,9 @@ class Start(msgspec.Struct, tag="start", tag_field="kind", kw_only=True):
     versions: dict[str, str] = {}
     environment: dict[str, str] = {}
     settings: dict[str, Setting] = {}  # Megatron's, on rank 0 only
+    # From `launched` to `time`, by part, and how much of each part was waiting for other ranks.
+    start_up_us: dict[str, Amount] = {}
+    start_up_wait_us: dict[str, Amount] = {}
     # The order of a step's arrays. Keys in every line would double the size.
     phases: tuple[str, ...] = PHASES
     counts: tuple[str, ...] = ()
@@ -129,3 +138,46 @@ class Step(msgspec.Struct, tag="step", tag_field="kind", omit_defaults=True, gc=
     backward: Passes | None = None
     watched: str = ""  # the monitor that slowed this step, such as an audit or a profiler
     mark: int | None = None
+
+
+class _Note(msgspec.Struct, tag_field="kind", kw_only=True, omit_defaults=True):
+    step: Amount
+    mark: int | None = None
+
+
+class Compile(_Note, tag="compile"):
+    """A function that torch compiled after the warm-up, for the 1st, 2nd, 4th, 8th... time."""
+
+    function: str
+    where: str  # its file and line
+    phase: str
+    reason: str  # torch's, or empty if this is no recompilation
+    count: Amount  # so far, in this phase
+    us: Amount  # likewise
+
+
+class Save(_Note, tag="save"):
+    """A rank's time in a save, or in finishing an asynchronous one."""
+
+    own_us: dict[str, Amount]  # by part
+    wait_us: Amount
+
+
+class BadTokens(_Note, tag="bad_tokens"):
+    """The first microbatch in which this rank saw token ids beyond the vocabulary."""
+
+    count: Amount
+    highest: Amount
+    vocabulary: Amount  # the embedding's rows, with their padding
+
+    @property
+    def warning(self) -> str:
+        return (
+            f"A microbatch of step {self.step} has token ids beyond the vocabulary: {self.count:,} "
+            f"of them, up to {self.highest:,}, where the embedding has {self.vocabulary:,} rows. "
+            "Tensor parallelism raises no error for such an id, and trains on zeros in its place. "
+            "Use the tokenizer and the vocabulary size that the data was made with."
+        )
+
+
+Note = Compile | Save | BadTokens

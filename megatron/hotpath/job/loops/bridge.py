@@ -84,5 +84,13 @@ BRIDGE = Bridge(
         after_step=tuple(f"{_LOOP}:maybe_{name}" for name in _AFTER_A_STEP),
         decide_exit=f"{_LOOP}:checkpoint_and_decide_exit",
         signals_received=f"{_TRAINING}.utils.sig_utils:DistributedSignalHandler.signals_received",
+        collect_state=f"{_TRAINING}.checkpointing:generate_state_dict",
+        start_up=(
+            ("rendezvous", f"{_TRAINING}.initialize:_initialize_distributed"),
+            ("kernels", f"{_TRAINING}.initialize:set_jit_fusion_options"),
+            ("model", f"{_TRAINING}.setup:_build_distributed_model"),
+            ("model", f"{_TRAINING}.optim:setup_optimizer"),
+            ("dataset_index", "megatron.bridge.data.loaders:setup_data_iterators"),
+        ),
     ),
 )

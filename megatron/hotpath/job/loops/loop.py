@@ -46,6 +46,9 @@ class Functions:
     after_step: tuple[str, ...] = ()  # others that run between `log` and `decide_exit`
     decide_exit: str = ""  # checks the time limit and the exit signal
     signals_received: str = ""
+    collect_state: str = ""  # builds the state dict that `save` writes
+    # The functions of start-up other than `load`, each after its part's name in the record.
+    start_up: tuple[tuple[str, str], ...] = ()
 
 
 class Loop:
@@ -59,6 +62,7 @@ class Loop:
         self.module = (functions.train or functions.step_begins).partition(":")[0]
         self.running = False
         self.holds_wandb = False  # a patch hands W&B real numbers in place of lazy ones
+        self.skipped_update = False  # whether the latest `train_step` made no update
         self.optimizer: Callable[[], Any] = type(None)  # a weak reference, while it is running
         self._chunks: Sequence[weakref.ref[Any]] = ()
         self._callbacks: Any = None  # Megatron-LM has them from Core 0.20

@@ -17,6 +17,7 @@ from megatron.hotpath.job.loops.loop import Functions, Loop
 
 _LOOP = "megatron.training.training"
 _GLOBALS = "megatron.training.global_vars"
+_INITIALIZE = "megatron.training.initialize"
 _BEFORE_ANY_STEP = {"on_setup_start", "on_data_init_start", "on_train_start"}
 
 
@@ -111,7 +112,7 @@ MEGATRON_LM = MegatronLM(
         step_begins=f"{_LOOP}:maybe_finalize_async_save",  # the body's first, after the profilers
         step_ends=f"{_LOOP}:checkpoint_and_decide_exit",
         train=f"{_LOOP}:train",
-        initialize="megatron.training.initialize:initialize_megatron",
+        initialize=f"{_INITIALIZE}:initialize_megatron",
         train_step=f"{_LOOP}:train_step",
         skipped_step=f"{_LOOP}:dummy_train_step",
         agree_on_update=f"{_LOOP}:logical_and_across_model_parallel_group",
@@ -127,5 +128,13 @@ MEGATRON_LM = MegatronLM(
         decide_exit=f"{_LOOP}:checkpoint_and_decide_exit",
         signals_received="megatron.training.dist_signal_handler:"
         "DistributedSignalHandler.signals_received",
+        collect_state="megatron.training.checkpointing:generate_state_dict",
+        start_up=(
+            ("rendezvous", f"{_INITIALIZE}:_initialize_distributed"),
+            ("kernels", f"{_INITIALIZE}:_compile_dependencies"),
+            ("kernels", f"{_INITIALIZE}:set_jit_fusion_options"),
+            ("model", f"{_LOOP}:setup_model_and_optimizer"),
+            ("dataset_index", f"{_LOOP}:build_train_valid_test_data_iterators"),
+        ),
     ),
 )

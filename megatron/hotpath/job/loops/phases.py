@@ -6,7 +6,7 @@ iteration is the body of a loop, not a function, so each loop names the body's f
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -29,7 +29,43 @@ _LOOP_PHASES = {
     "save": Phase.CHECKPOINT,
 }
 
+# Each is called with every batch that the loop's data iterator returns, and must not raise.
+batch_observers: list[Callable[[Any], None]] = []
+
 _last_trained = 0  # the number of the last step that reached train_step
+
+
+class _During:
+    """Opens a phase for a block, in a third of the calls that `phases.during` takes."""
+
+    def __init__(self, phase: Phase) -> None:
+        self._phase = phase
+
+    def __enter__(self) -> None:
+        try:
+            phases.enter(self._phase)
+        except BaseException:
+            phases.leave(self._phase)
+            raise
+
+    def __exit__(self, *_error: object) -> None:
+        phases.leave(self._phase)
+
+
+class _ObservedFetch(_During):
+    _phase = Phase.DATA
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    def __exit__(self, *error: object) -> None:
+        phases.leave(self._phase)
+        if error[0] is None:
+            for observe in batch_observers:
+                observe(self._call.result)
+
+
+_DURING = {phase: _During(phase) for phase in Phase}
 
 
 def _marking(target: str, phase: Phase, provides: str = "") -> Swap:
@@ -51,12 +87,14 @@ def _marking(target: str, phase: Phase, provides: str = "") -> Swap:
 
 
 def _fetching(call: Call) -> AbstractContextManager[None] | None:
-    return None if Phase.DATA in phases.stack else phases.during(Phase.DATA)
+    if Phase.DATA in phases.stack:
+        return None
+    return _ObservedFetch(call) if batch_observers else _DURING[Phase.DATA]
 
 
 def _gate(call: Call) -> AbstractContextManager[None] | None:
     opens_the_step = call.args[0].state is call.module.RerunState.NOT_RUNNING_YET
-    return None if opens_the_step else phases.during(Phase.GATE)
+    return None if opens_the_step or Phase.GATE in phases.stack else _DURING[Phase.GATE]
 
 
 @contextlib.contextmanager
@@ -129,10 +167,13 @@ def _train_step(loop: Loop, call: Call) -> Iterator[None]:
         marked = shadowed(optimizer, "step", functools.partial(phases.run, Phase.OPTIMIZER, step))
     with marked, phases.during(Phase.TRAIN_STEP):
         yield
+    # Both known loops return the losses, and then 1 if the update was skipped.
+    skipped = call.result[1] if type(call.result) is tuple and call.result[1:] else 0
+    loop.skipped_update = isinstance(skipped, int) and skipped == 1
 
 
-def _in_phase(phase: Phase, loop: Loop, call: Call) -> AbstractContextManager[None]:
-    return phases.during(phase)
+def _in_phase(phase: Phase, loop: Loop, call: Call) -> AbstractContextManager[None] | None:
+    return None if phase in phases.stack else _DURING[phase]
 
 
 def _loop_swaps(loop: Loop) -> Iterator[Swap]:

@@ -1,11 +1,14 @@
 """Turns what the training thread noted of a step into the step's line in the record."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from megatron.hotpath.formats.record import Counts, Passes, Start, Step
+from megatron.hotpath.formats.record import Counts, Note, Passes, Save, Start, Step
 from megatron.hotpath.formats.schedule import Schedule
 from megatron.hotpath.job.monitors.record import slots
+
+_LEAST_FINISH_US = 20_000  # each step asks whether an asynchronous save is done, in less than this
 
 
 @dataclass(slots=True)
@@ -26,6 +29,8 @@ class FinishedStep:
     awaits_device: bool = False  # the training thread clears it, after setting `device`
     device: Times | None = None
     starved_seconds: float = 0.0
+    notes: Sequence[Note] = ()
+    save_seconds: dict[str, float] | None = None  # the timed parts of a save, if the step made one
     # The counts that the writer's thread adds.
     counted: dict[str, int] = field(default_factory=dict)
 
@@ -53,6 +58,23 @@ def as_entry(step: FinishedStep, start: Start) -> Step:
     if 0 < len(times.passes) == 2 * schedule.passes:
         entry.forward, entry.backward = _passes(times.passes, schedule)
     return entry
+
+
+def notes_on(step: FinishedStep, entry: Step) -> list[Note]:
+    """Return the notes that follow a step's line."""
+    notes = list(step.notes)
+    # A GPU's waits for other ranks show only in its own times.
+    wait_us = (entry.device_wait_us or entry.host_wait_us)[slots.CHECKPOINT]
+    own_us = (entry.device_us or entry.host_us)[slots.CHECKPOINT] - wait_us
+    if step.save_seconds is not None:
+        parts = {name: round(1e6 * seconds) for name, seconds in step.save_seconds.items()}
+        parts["other"] = max(0, own_us - sum(parts.values()))
+        notes.append(Save(parts, wait_us, step=step.number))
+    elif own_us + wait_us >= _LEAST_FINISH_US:
+        notes.append(Save({"finish": own_us}, wait_us, step=step.number))
+    for note in notes:
+        note.mark = entry.mark
+    return notes
 
 
 def _passes(ends: list[slots.PassEnd], schedule: Schedule) -> _BothDirections:

@@ -16,9 +16,15 @@ import torch
 
 from megatron.hotpath.base import console, settings
 from megatron.hotpath.engine import Call, Patch, Swap
-from megatron.hotpath.formats.phases import Phase
 from megatron.hotpath.job.loops import Loop, for_each_loop
-from megatron.hotpath.job.monitors.record import waits
+from megatron.hotpath.job.monitors.record import (
+    compiles,
+    experts,
+    saves,
+    start_up,
+    token_ids,
+    waits,
+)
 from megatron.hotpath.job.step import clock, host_gauge, phases
 
 if TYPE_CHECKING:
@@ -34,7 +40,7 @@ class _LoopCounts:
     """Adds to each step the counts that only the loop knows: tokens, operations and the like."""
 
     def __init__(self, loop: Loop, recorder: "Recorder") -> None:
-        self._recorder = recorder
+        self._loop, self._recorder = loop, recorder
         # From Core 0.21, the model's `seq_length` is that of its position embeddings.
         self._length = loop.setting("dataset", "seq_length", loop.setting("model", "seq_length", 0))
         self._operations: float | None = None  # the total after the last step
@@ -44,6 +50,7 @@ class _LoopCounts:
         calculator, counts = sys.modules[_CALCULATOR], self._recorder.counts
         counts["microbatches"] = calculator.get_num_microbatches()
         counts["tokens"] = calculator.get_current_running_global_batch_size() * self._length
+        counts["skipped_updates"] = 1 if self._loop.skipped_update else 0
         if isinstance(operations, int | float):  # reading a tensor would be a wait
             if self._operations is not None:
                 counts["mega_operations"] = round(max(0, operations - self._operations) / 1e6)
@@ -69,12 +76,14 @@ def _allocator_counts(device: int) -> dict[str, int]:
         return {}
 
 
-def _make_recorder(loop: Loop, directory: Path) -> "Recorder":
+def _make_recorder(loop: Loop, directory: Path, timed: start_up.StartUp | None) -> "Recorder":
     # These need msgspec, and a job that keeps no record can train without it.
     from megatron.hotpath.job.monitors.record import attempt
     from megatron.hotpath.job.monitors.record.recorder import Recorder
 
     start, shares_a_pass = attempt.describe(loop)
+    if timed:
+        timed.add_to(start)
     gpu_clock = clock.device_clock()
     gpu = torch.cuda.current_device() if gpu_clock else None
     allocator = None if gpu is None else functools.partial(_allocator_counts, gpu)
@@ -86,6 +95,7 @@ def _make_recorder(loop: Loop, directory: Path) -> "Recorder":
 @contextlib.contextmanager
 def _recording(loop: Loop) -> Iterator[None]:
     global _counts
+    timed = start_up.take()
     directory = settings.current.record_dir(loop.setting("logger", "tensorboard_dir"))
     if directory is None:
         console.say("no record is kept: add --hotpath-dir DIR for `hotpath report` and `status`")
@@ -93,8 +103,9 @@ def _recording(loop: Loop) -> Iterator[None]:
         return
     shown = shlex.quote(str(directory))
     console.say(f"the record goes to {shown}")
-    waits.recorder = recorder = _make_recorder(loop, directory)
+    waits.recorder = recorder = _make_recorder(loop, directory, timed)
     _counts = _LoopCounts(loop, recorder)
+    compiles.reset()
     try:
         with host_gauge.running(), phases.listening(recorder):
             yield
@@ -115,37 +126,17 @@ def _add_counts(loop: Loop, call: Call) -> None:
         _counts.add(call.arguments.get(_OPERATIONS))
 
 
-@contextlib.contextmanager
-def _finishing_a_save(loop: Loop, call: Call) -> Iterator[None]:
-    """Record the stall that ends an asynchronous save as checkpoint time.
-
-    This runs in every step, so only the recorder is told. It opens no phase and no NVTX range.
-    """
-    recorder = waits.recorder
-    if not (recorder and loop.running and loop.setting("checkpoint", "async_save")):
-        yield
-        return
-    recorder.enter(Phase.CHECKPOINT)
-    try:
-        yield
-    finally:
-        recorder.exit(Phase.CHECKPOINT)
-
-
 def _loop_swaps(loop: Loop) -> tuple[Swap, ...]:
     return (
-        loop.hook(
-            "finish_async_save",
-            _finishing_a_save,
-            innermost=True,  # in Megatron-LM the same call begins the step
-            provides="the stalls of asynchronous saves",
-        ),
+        *start_up.swaps(loop),
+        *saves.swaps(loop),
         loop.hook(
             "decide_exit",
             _add_counts,
             parameters=(_OPERATIONS,),
-            provides="tokens and operations in the record",
+            provides="tokens, operations and skipped updates in the record",
         ),
+        loop.while_training(token_ids.checking),
         loop.while_training(_recording),
     )
 
@@ -153,8 +144,9 @@ def _loop_swaps(loop: Loop) -> tuple[Swap, ...]:
 PATCH = Patch(
     name="step-record",
     reason="Records each rank's phases and waits in every step, for `hotpath report`.",
-    swaps=(*waits.SWAPS, *for_each_loop(_loop_swaps)),
+    swaps=(*waits.SWAPS, *compiles.SWAPS, *experts.SWAPS, *for_each_loop(_loop_swaps)),
     requires=("phases",),
     asked_by=("--hotpath-dir",),
     needs_loop=True,
+    on_uninstall=start_up.discard,
 )

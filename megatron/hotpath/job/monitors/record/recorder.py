@@ -11,7 +11,7 @@ from time import perf_counter
 from megatron.hotpath.engine import banner
 from megatron.hotpath.formats.phases import Phase
 from megatron.hotpath.formats.pulse import GpuPosition
-from megatron.hotpath.formats.record import Start
+from megatron.hotpath.formats.record import Note, Start
 from megatron.hotpath.job.monitors.record import slots
 from megatron.hotpath.job.monitors.record.device_timeline import DeviceTimeline
 from megatron.hotpath.job.monitors.record.lines import FinishedStep, Times
@@ -61,6 +61,10 @@ class Recorder(phases.Listener):
         self.sampling = False
         # This step's counts; the loop adds those that only it knows.
         self.counts: dict[str, int] = {}
+        self.expert_tokens = 0  # in this step
+        self.notes: list[Note] = []  # they are written with the next step that ends
+        self.save_seconds: dict[str, float] | None = None
+        self.compiling = False  # a compile's garbage collections are part of the compile
         self._passes_begun = dict.fromkeys(COMPUTE, 0) if sample_waits and clock else {}
         self._chunks = start.chunks
         self.rare_waits = slots.timed_waits(in_compute=True)
@@ -117,6 +121,10 @@ class Recorder(phases.Listener):
     def exit_wait(self) -> None:
         self._switch(self.slot % WAIT)
 
+    def own_seconds(self) -> float:
+        """Return the step's time so far in the current phase, without its waits."""
+        return self._spent[self.slot] + perf_counter() - self._gc_seconds - self._since
+
     def gpu_position(self) -> GpuPosition | None:
         return self._device.position() if self._device and self.slot != IDLE else None
 
@@ -132,8 +140,8 @@ class Recorder(phases.Listener):
 
     def _begin_step(self) -> None:
         self._spent, self._passes, self.counts = [0.0] * slots.COUNT, [], {}
-        self._forwards = self._gc_pauses = self._sampled = 0
-        self._gc_before = self._gc_seconds
+        self._forwards = self._gc_pauses = self._sampled = self.expert_tokens = 0
+        self._gc_before, self.save_seconds = self._gc_seconds, None
         if self._device:
             self._device.begin_step()
         self._switch(OTHER)
@@ -148,10 +156,14 @@ class Recorder(phases.Listener):
             "microbatches": self._forwards // self._chunks,
             "gc_pauses": self._gc_pauses,
             "sampled_passes": self._sampled,
+            "expert_tokens": self.expert_tokens,
             **self.counts,
         }
         host, watched = Times(self._spent, self._passes), phases.watched.pop(phases.step, "")
         step = FinishedStep(phases.step, time.time(), host, counts, watched)
+        step.save_seconds = self.save_seconds
+        if self.notes:
+            step.notes, self.notes = self.notes, []
         if self._device:
             self._device.end_step(step)
         self._writer.put(step)
@@ -170,7 +182,7 @@ class Recorder(phases.Listener):
 
     def _on_gc(self, event: str, _details: object) -> None:
         if event == "start":
-            self._gc_began = perf_counter()
+            self._gc_began = 0.0 if self.compiling else perf_counter()
         elif self._gc_began:
             self._gc_seconds += perf_counter() - self._gc_began
             self._gc_pauses += 1

@@ -20,6 +20,8 @@ GC = PHASES.index(Phase.GC.key)
 OTHER = PHASES.index(Phase.OTHER.key)
 FORWARD = PHASES.index(Phase.FORWARD.key)
 BACKWARD = PHASES.index(Phase.BACKWARD.key)
+CHECKPOINT = PHASES.index(Phase.CHECKPOINT.key)
+EVALUATION = PHASES.index(Phase.EVALUATION.key)
 OPTIMIZER = PHASES.index(Phase.OPTIMIZER.key)
 # The time in `train_step` outside any phase. Its work counts as `other`, and its waits as
 # `pipeline`.
@@ -63,7 +65,7 @@ def transitions(*, on_device: bool, pipelined: bool) -> dict[Phase, list[int]]:
 def timed_waits(*, in_compute: bool) -> list[bool]:
     """Return, for each slot, whether a collective made there is timed as a wait."""
     return [
-        slot < WAIT and slot not in _ABSORBING and (in_compute or slot not in COMPUTE)
+        slot < WAIT and slot != EVALUATION and (in_compute or slot not in COMPUTE)
         for slot in range(COUNT)
     ]
 

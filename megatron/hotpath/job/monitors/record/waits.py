@@ -14,7 +14,7 @@ from megatron.hotpath.job.step import stacks
 
 if TYPE_CHECKING:
     from megatron.hotpath.job.monitors.record.recorder import Recorder
-
+    from megatron.hotpath.job.monitors.record.start_up import StartUp
 
 # The collectives that can block, or that NCCL runs on the caller's stream. Names vary by torch.
 _COLLECTIVES = (
@@ -33,16 +33,19 @@ _COLLECTIVES = (
     "alltoall",
     "alltoall_base",
     "all_to_all_single",
+    "gather",
+    "scatter",
     "_end_coalescing",
     "barrier",
 )
 
 recorder: "Recorder | None" = None  # set while a loop is recorded
+start_up: "StartUp | None" = None  # set until a loop begins
 
 stacks.declare(__file__, stacks.Role.WAITS)
 
 
-def _in_sampled_backward(recorder: "Recorder") -> bool:
+def _in_sampled_backward(recorder: "Recorder | StartUp") -> bool:
     """Return whether this is autograd's thread, in a pass whose waits are sampled."""
     return recorder.sampling and sys.modules["torch"]._C._current_graph_task_id() != -1
 
@@ -51,7 +54,7 @@ def _as_wait(original: Function, *, rare: bool) -> Function:
     """Wrap a method so that its time counts as a wait. A `rare` one is timed inside every pass."""
 
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-        now = recorder
+        now = recorder or start_up
         if (
             now is None
             or not (now.rare_waits if rare else now.frequent_waits)[now.slot]

@@ -16,9 +16,10 @@ from pathlib import Path
 import msgspec
 
 from megatron.hotpath.base import console
-from megatron.hotpath.formats.record import COUNTS, Start, Step, file_name
+from megatron.hotpath.formats.record import COUNTS, Note, Start, Step, file_name
+from megatron.hotpath.job.monitors.record import slots
 from megatron.hotpath.job.monitors.record.counters import ThreadCounters
-from megatron.hotpath.job.monitors.record.lines import FinishedStep, as_entry
+from megatron.hotpath.job.monitors.record.lines import FinishedStep, as_entry, notes_on
 from megatron.hotpath.job.step import host_gauge, threads
 
 MAX_QUEUED_STEPS = 1024  # a hung file system costs steps of the record, not memory
@@ -101,12 +102,15 @@ class Writer:
                     first = False
 
             unwritten += steps
-            entries = []
+            entries: list[Step] = []
+            notes: list[Note] = []
             while unwritten and (closing or not unwritten[0].awaits_device):
-                entries.append(as_entry(unwritten.popleft(), self._start))
+                entries.append(entry := as_entry(step := unwritten.popleft(), self._start))
+                if step.notes or entry.host_us[slots.CHECKPOINT]:
+                    notes += notes_on(step, entry)
             for observe in observers:
                 observe(self._start, entries)
-            self._file.append(_encode_lines(entries))
+            self._file.append(_encode_lines([*entries, *notes]))
 
 
 def _host_counts() -> dict[str, int]:
