@@ -2,8 +2,8 @@
 
     python tools/benchmarks/report.py
 
-The record is simulated: a pipelined GPU job with one straggler, which the report must find. The
-larger size needs 8 GB of disk, and as much memory.
+The record is simulated: a pipelined GPU job with one straggler and a save every 500 steps, which
+the report must find at the same cost in both. The larger size needs 7 GB of disk.
 """
 
 import argparse
@@ -26,8 +26,10 @@ from megatron.hotpath.formats.record import COUNTS, Counts, Passes, Start, Step,
 from megatron.hotpath.formats.schedule import Schedule
 
 STRAGGLER, SLOWER = 5, 1.15
+CAUSES = ("pipeline_bubble", "straggler", "checkpoint")
 SCHEDULE = Schedule(stages=4, microbatches=8)
-TARGET_SECONDS, TARGET_MB = 15, 1000
+TARGET_SECONDS, TARGET_MB = 60, 1500  # for the larger size
+SAVE_EVERY, SAVE_US = 500, 20_000_000
 PASS_US, OPTIMIZER_US, TRANSFER_US = (39_000, 78_000), 21_000, 15_000
 COUNTS_OF_A_STEP = Counts(8, 3, 4096, 12, 0, 0, 250, 0, 10_000, 120, 700_000, tokens=2**22)
 
@@ -57,7 +59,14 @@ def write_record(directory: Path, ranks: int, steps: int) -> int:
                 "pipeline": done[stage] - forward - backward,
                 "grad_sync": synced - done[stage],
             }
-            spent = {"forward": forward, "backward": backward, "optimizer": OPTIMIZER_US, **waits}
+            saves = SAVE_US * (np.arange(1, steps + 1) % SAVE_EVERY == 0)
+            spent = {
+                "checkpoint": saves,
+                "forward": forward,
+                "backward": backward,
+                "optimizer": OPTIMIZER_US,
+                **waits,
+            }
             columns = (
                 np.array([np.broadcast_to(each.get(p, 0), steps) for p in PHASES]).clip(0).T
                 for each in (spent, waits)
@@ -75,8 +84,8 @@ def write_record(directory: Path, ranks: int, steps: int) -> int:
     return sum(path.stat().st_size for path in directory.iterdir())
 
 
-def run_report(directory: Path) -> tuple[float, float]:
-    """Return the seconds and peak megabytes of the whole command, with the page."""
+def run_report(directory: Path) -> tuple[float, ...]:
+    """Return the whole command's seconds and peak megabytes, and then each finding's cost."""
     command = [sys.executable, "-m", "megatron.hotpath", "report", str(directory), "--json"]
     began = time.perf_counter()
     with subprocess.Popen(
@@ -86,10 +95,10 @@ def run_report(directory: Path) -> tuple[float, float]:
         output = process.stdout.read()
         usage = os.wait4(process.pid, 0)[2]
     seconds = time.perf_counter() - began
-    found = [(finding["cause"], finding["ranks"]) for finding in json.loads(output)["findings"]]
-    if found != [("pipeline_bubble", []), ("straggler", [STRAGGLER])]:
-        raise SystemExit(f"the report missed the planted straggler: {found}")
-    return seconds, usage.ru_maxrss * 1024 / 1e6
+    found = {each["cause"]: each for each in json.loads(output)["findings"]}
+    if found.keys() != set(CAUSES) or found["straggler"]["ranks"] != [STRAGGLER]:
+        raise SystemExit(f"the report missed what was planted: {list(found.values())}")
+    return seconds, usage.ru_maxrss * 1024 / 1e6, *(found[c]["ms_per_step"] for c in CAUSES)
 
 
 def main() -> int:
@@ -98,20 +107,22 @@ def main() -> int:
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--times", type=int, default=10, help="how much longer the second is")
     args = parser.parse_args()
-    print(f"{'ranks':>6} {'steps':>6} {'input MB':>9} {'seconds':>8} {'peak MB':>8}")
+    print(f"{'ranks':>6} {'steps':>6} {'input MB':>9} {'seconds':>8} {'peak MB':>8}", *CAUSES)
     results = []
     for steps in (args.steps, args.steps * args.times):
         with tempfile.TemporaryDirectory() as directory:
             size = write_record(Path(directory), args.ranks, steps)
-            seconds, peak = run_report(Path(directory))
-        print(f"{args.ranks:6} {steps:6} {size / 1e6:9.0f} {seconds:8.2f} {peak:8.0f}", flush=True)
-        results.append(np.array([size, seconds, peak]))
-    (_, seconds, peak), (larger, longer, more) = results[0], results[1] / results[0]
+            seconds, peak, *costs = run_report(Path(directory))
+        cells = f"{args.ranks:6} {steps:6} {size / 1e6:9.0f} {seconds:8.2f} {peak:8.0f}"
+        print(cells, *(f"{ms:.1f} ms" for ms in costs), flush=True)
+        results.append(np.array([size, seconds, peak, *costs]))
+    larger, longer, more, *costlier = results[1] / results[0]
     print(f"{larger:.1f} times the input: {longer:.1f} times the time, {more:.1f} times the memory")
     targets = {
         f"under {TARGET_SECONDS} s": seconds < TARGET_SECONDS,
         f"under {TARGET_MB} MB": peak < TARGET_MB,
-        "growing no faster than the input": max(longer, more) <= larger,
+        "no more than 1.2 times the memory": more <= 1.2,
+        "the same costs, within 2%": np.allclose(costlier, 1, rtol=0.02),
     }
     for target, met in targets.items():
         print(f"target, {target}: {'met' if met else 'MISSED'}")

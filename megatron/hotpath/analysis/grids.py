@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 Grid = NDArray[np.floating]
 Series = NDArray[np.floating]  # one figure per step, or per rank
 Mask = NDArray[np.bool_]
+Numbers = NDArray[np.int64]
 
 
 def max_over_ranks(grid: Grid) -> Series:
@@ -21,11 +22,6 @@ def mean(grid: Grid, axis: int) -> Series:
     """Return the mean of the known figures along `axis`, or 0 where none is known."""
     known = np.maximum((~np.isnan(grid)).sum(axis=axis), 1)
     return np.nansum(grid, axis=axis, dtype=np.float64) / known
-
-
-def overall_mean(grid: Grid) -> float:
-    """Return the mean of all known figures, over both ranks and steps."""
-    return float(mean(grid.reshape(-1), axis=0))
 
 
 def quantile(grid: Grid, share: float, axis: int) -> Series:

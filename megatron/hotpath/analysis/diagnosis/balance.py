@@ -25,13 +25,13 @@ def uneven_work(model: StepModel, work: Work) -> Candidate:
     }
     behind = np.asarray(sum(over.values()))
     part = max(over, key=lambda name: over[name].max(axis=0).sum())
-    times_last = np.bincount(behind.argmax(axis=0))
-    if behind.max(axis=0).mean() > 0.01 * run.step_ms:
+    times_last = np.bincount(run.in_each_step(behind.argmax(axis=0)))
+    if (behind_ms := run.per_step(behind.max(axis=0))) > 0.01 * run.step_ms:
         evidence = (
-            f"The last rank to arrive is {behind.max(axis=0).mean():,.1f} ms behind the mean, most "
+            f"The last rank to arrive is {behind_ms:,.1f} ms behind the mean, most "
             f"of it in {name_phase(run, 'other' if part == 'loop' else part)}. It changes from "
             f"step to step: {(times_last > 0).sum()} ranks have been last, and none in more than "
-            f"{times_last.max()} of {len(run.steps)} steps. No node is at fault."
+            f"{times_last.max()} of {len(run.all_steps)} steps. No node is at fault."
         )
     elif model.turns_ms.mean() > 0.01 * run.step_ms:
         evidence = (
@@ -61,7 +61,7 @@ def stage_imbalance(model: StepModel, work: Work, predictions: list[Prediction])
         scales = quantile(by_stage.mean(axis=0) / np.fmax(by_stage, 1e-6), 0.5, axis=1)
         for rows, scale, ms in zip(members, scales, by_stage, strict=True):
             saved[rows] = work.ms[part][rows] * (1 - scale) if ms.any() else 0
-    excess = np.asarray(sum(over.values())).mean(axis=1)
+    excess = run.per_step_by_rank(np.asarray(sum(over.values())))
     excess = peer_mean(excess[:, None], stages.tolist())[:, 0]
     top = int(excess.argmax())
     stage, last = int(stages[top]), model.layout.stage_count - 1

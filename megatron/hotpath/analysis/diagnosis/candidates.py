@@ -39,6 +39,10 @@ def name_steps(run: Run, columns: Mask) -> str:
     if columns.all():
         return "in every step" if len(columns) > 1 else "in the one step that was judged"
     steps = name_numbers("step", np.asarray(run.steps)[columns], limit=4)
+    if run.sample:
+        return (
+            f"in about {run.total(columns):,.0f} of {len(run.all_steps):,} steps (such as {steps})"
+        )
     return f"in {columns.sum()} of {len(columns)} steps ({steps})"
 
 

@@ -65,7 +65,7 @@ class _Ledger:
     """Tracks the replay as causes are removed, and collects the budget and the findings."""
 
     def __init__(self, model: StepModel, thresholds: Thresholds) -> None:
-        self.model, self.thresholds = model, thresholds
+        self.model, self.run, self.thresholds = model, model.run, thresholds
         self.work, self.step_ms = model.work, model.replayed  # after the fixes made so far
         self.budget: dict[str, float] = {}
         self.findings: dict[tuple[str, str], Finding] = {}
@@ -75,7 +75,7 @@ class _Ledger:
         assert isinstance(candidate.fix, Fix)
         work = self.work.after(candidate.fix)
         gained = self.step_ms - self.model.replay(work)
-        if gained.mean() > 0 or candidate.cause != "stage_imbalance":
+        if self.run.per_step(gained) > 0 or candidate.cause != "stage_imbalance":
             self.work, self.step_ms = work, self.step_ms - gained
         return gained
 
@@ -85,7 +85,7 @@ class _Ledger:
         The budget gets the gain after the earlier fixes. The finding gets the gain from this fix
         alone, which is less where another cause hides this one.
         """
-        ms = float(gained.mean())
+        ms = self.run.per_step(gained)
         measurable = ms >= self.thresholds.cost or not candidate.certain
         if measurable:
             self.budget[candidate.cause] = self.budget.get(candidate.cause, 0.0) + ms
@@ -96,7 +96,7 @@ class _Ledger:
             evidence += self._describe_growth(gained)
             if len(self.budget) > 1:
                 fixed = self.model.replay(self.model.work.after(candidate.fix))
-                alone = max(0.0, float((self.model.replayed - fixed).mean()))
+                alone = max(0.0, self.run.per_step(self.model.replayed - fixed))
         if ms - alone > self.thresholds.cost:
             evidence += f" Other causes hide it: without them, it would cost {ms:,.1f} ms."
         new = Finding(
@@ -117,9 +117,9 @@ class _Ledger:
         self.findings[key] = new
 
     def _describe_growth(self, gained: Series) -> str:
-        if (found := trends.growth(gained, self.thresholds)) is None:
+        if (found := trends.growth(self.run.in_each_step(gained), self.thresholds)) is None:
             return ""
-        steps = self.model.run.steps
+        steps = self.run.all_steps
         if found.gradual:
             return (
                 f" It grows: from {found.before_ms:,.0f} ms before step {steps[found.column]}, to "
@@ -151,17 +151,17 @@ def diagnose(run: Run, calls: Sequence[Candidate] = ()) -> Diagnosis:
     noise_ms = _fix_imbalance(ledger, predictions) if run.coupled else 0.0
 
     if "uneven_work" in ledger.budget:  # then the steps also differ from each other in their work
-        change_ms = float(np.quantile(abs(np.diff(ledger.step_ms)), 0.25))
+        change_ms = float(np.quantile(abs(np.diff(run.in_each_step(ledger.step_ms))), 0.25))
         thresholds = replace(thresholds, burst=max(thresholds.burst, 10 * change_ms))
     job_wide = JobWideCauses(model, ledger.work, ledger.step_ms, thresholds)
     for candidate in (*job_wide.candidates(), stalls.saves(run, thresholds)):
         assert isinstance(candidate.fix, np.ndarray)
-        costly = float(candidate.fix.mean()) >= thresholds.cost
+        costly = run.per_step(candidate.fix) >= thresholds.cost
         ledger.charge(candidate, candidate.fix, finding=candidate.certain or costly)
-    ledger.budget["evaluation"] = float(mean(run.phase_ms["evaluation"], axis=0).mean())
+    ledger.budget["evaluation"] = run.per_step(mean(run.phase_ms["evaluation"], axis=0))
     ideal_ms = job_wide.ideal_ms() + noise_ms + _replay_bias_ms(model, thresholds)
     budget = {"ideal": ideal_ms} | {cause: ms for cause, ms in ledger.budget.items() if ms}
-    budget["unexplained"] = float(mean(run.total_ms, axis=0).mean()) - sum(budget.values())
+    budget["unexplained"] = run.per_step(mean(run.total_ms, axis=0)) - sum(budget.values())
 
     findings = [*ledger.findings.values(), *setup_costs.exposed_comm(model)]
     if pipeline:
@@ -194,7 +194,7 @@ def _fix_rank_causes(ledger: _Ledger, coupled: bool) -> None:
 
     def size(candidate: Candidate) -> float:
         assert isinstance(candidate.fix, Fix)
-        return float(max_over_ranks(np.asarray(sum(candidate.fix.saved_ms.values()))).mean())
+        return model.run.per_step(max_over_ranks(np.asarray(sum(candidate.fix.saved_ms.values()))))
 
     for candidate in sorted(filter(size, candidates), key=size, reverse=True):
         ledger.charge(
@@ -214,14 +214,14 @@ def _fix_imbalance(ledger: _Ledger, predictions: list[Prediction]) -> float:
     queued = run.counts["cpu_wait_us"] / 1000
     gained_anyway = gained - (0 if run.on_device else max_over_ranks(queued) - mean(queued, axis=0))
     noise_ms = 0.0
-    without_outliers = np.sort(gained_anyway)[: 1 - max(2, thresholds.min_steps)]
+    without_outliers = np.sort(run.in_each_step(gained_anyway))[: 1 - max(2, thresholds.min_steps)]
     if len(without_outliers) and without_outliers.mean() >= thresholds.uneven:
         ledger.charge(uneven, gained)
     else:
         noise_ms = float(np.clip(np.median(gained), 0, thresholds.uneven))
     if len(set(model.layout.stages)) > 1:
         gained = ledger.remove(stages := balance.stage_imbalance(model, ledger.work, predictions))
-        if len(gained) >= thresholds.min_steps and gained.mean() >= thresholds.steady / 2:
+        if len(gained) >= thresholds.min_steps and run.per_step(gained) >= thresholds.steady / 2:
             ledger.charge(stages, gained)
         else:
             noise_ms += float(np.clip(np.median(gained), 0, thresholds.steady / 2))
@@ -239,7 +239,7 @@ def _replay_bias_ms(model: StepModel, thresholds: Thresholds) -> float:
 
 def _extra_cpu_wait_ms(run: Run) -> float:
     """Return how much longer a CPU job queued for cores in its mean step than in a good step."""
-    queued = max_over_ranks(run.counts["cpu_wait_us"]) / 1000
+    queued = run.in_each_step(max_over_ranks(run.counts["cpu_wait_us"])) / 1000
     return 0.0 if run.on_device else float(queued.mean() - np.quantile(queued, 0.25))
 
 
@@ -247,7 +247,7 @@ def _ideal_parts(ledger: _Ledger, ideal_ms: float) -> dict[str, float]:
     """Split the ideal step into work, the pipeline's bubble and transfers."""
     model, work = ledger.model, ledger.work
     piped = model.replay(work, bubble=False) if model.pipelined else ledger.step_ms
-    bubble = float(np.median(ledger.step_ms - piped))
+    bubble = float(np.median(model.run.in_each_step(ledger.step_ms - piped)))
     transfers = float(np.median(piped - model.replay(work, bubble=False, transfers=False)))
     # The bubble and the transfers grow with the work. A cause that all ranks share is still in this
     # replay, so scale both down to the ideal step.

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from megatron.hotpath.analysis.diagnosis import host_counters, trends
 from megatron.hotpath.analysis.diagnosis.candidates import (
@@ -29,6 +30,7 @@ from megatron.hotpath.analysis.grids import (
 )
 from megatron.hotpath.analysis.model.replay import StepModel
 from megatron.hotpath.analysis.model.work import PARTS, Work
+from megatron.hotpath.analysis.sources.run import Batch
 
 _NEARBY = 5  # counters are summed over this many steps, since the kernel's clock is coarse
 _TICK_MS = 10  # the kernel's clock tick. One or two ticks land in system time by chance
@@ -54,7 +56,7 @@ class JobWideCauses:
         for find in (self._allocator, self._file_io, self._periodic_stall, self._slowdown):
             if found := find():
                 assert isinstance(found.fix, np.ndarray)
-                if found.fix.mean() >= self.thresholds.cost:
+                if self.run.per_step(found.fix) >= self.thresholds.cost:
                     self.step_ms, self._taken = self.step_ms - found.fix, self._taken + found.fix
                     yield found
                 elif found.certain:
@@ -75,9 +77,13 @@ class JobWideCauses:
         """Return the mean of the remaining step time, over each batch size's undisturbed steps."""
         left, total = self.step_ms - self.excess_loop_ms(), 0.0
         for batch in self.run.batches:
-            ms = left[batch.columns]
+            ms = left[self.each_step_of(batch)]
             total += len(ms) * ms[ms <= np.quantile(ms, 0.25) + self.thresholds.burst].mean()
-        return float(total / len(left))
+        return float(total / len(self.run.all_steps))
+
+    def each_step_of(self, batch: Batch) -> NDArray[np.intp]:
+        """Return the column of each step that has this batch size, in the order of the steps."""
+        return self.run.columns[np.isin(self.run.columns, batch.columns)]
 
     def _beyond_other_steps(self, marked: Mask) -> Series | None:
         """Return how much longer each marked step is than the median unmarked step.
@@ -101,7 +107,7 @@ class JobWideCauses:
             ranks_of(run, retries.any(axis=1)),
             f"The CUDA allocator ran out of memory, emptied its cache and tried again "
             f"{name_steps(run, steps)}; each retry waits for the GPU. {name_rank(run, top)} "
-            f"had the most: {retries[top].sum():,.0f}.",
+            f"had the most: {run.total(retries[top]):,.0f}.",
             host_counters.MEMORY_ADVICE,
             self.step_ms * 0 if lost is None else lost,
             certain=True,
@@ -123,7 +129,7 @@ class JobWideCauses:
         kernel = np.where(kernel > 2 * _TICK_MS, kernel, 0)
         writing = _median_over_ranks(run.counts["dirtied_bytes"]) > 0
         in_the_loop = (self.loop_ms >= thresholds.unexplained) & (writing | (kernel >= 0.1 * loop))
-        if in_the_loop.mean() > 0.5:  # the kernel's clock is too coarse to rule out the rest
+        if run.per_step(in_the_loop) > 0.5:  # the kernel's clock is too coarse to rule out the rest
             in_the_loop = self.loop_ms >= thresholds.cost
         asleep_ms = _median_over_ranks(self._asleep_ms()) * (writing & host_sets_pace)
         bulk = _median_over_ranks(heavy_file_traffic.astype(np.float32)) > 0
@@ -160,7 +166,7 @@ class JobWideCauses:
             evidence + basis,
             host_counters.audit_advice(run, steps),
             np.minimum(lost, 0.95 * self.step_ms),
-            certain=bool(bulk.mean() >= 0.9),
+            certain=run.per_step(bulk) >= 0.9,
         )
 
     def _asleep_ms(self) -> Grid:
@@ -173,40 +179,44 @@ class JobWideCauses:
         return max(PARTS["loop"], key=lambda name: np.nansum(self.run.own_ms(name)))
 
     def _periodic_stall(self) -> Candidate | None:
-        stalls = np.zeros_like(self.step_ms)
-        for batch in self.run.batches:
-            stalls[batch.columns] = trends.spikes(self.step_ms[batch.columns], self.thresholds)
-        if (found := trends.period(stalls, self.run.steps)) is None:
+        run = self.run
+        by_step = np.zeros(len(run.all_steps))
+        for batch in run.batches:
+            ms = self.step_ms[self.each_step_of(batch)]
+            by_step[np.isin(run.columns, batch.columns)] = trends.spikes(ms, self.thresholds)
+        if (found := trends.period(by_step, run.all_steps)) is None:
             return None
-        every, steps = found
+        every = found.every
+        stalls = np.bincount(run.columns, by_step * found.stalled) / run.weights
+        steps = stalls > 0
         phase, ranks = self.what_grew(steps, ~steps)
         return Candidate(
             "periodic_stall",
             ranks,
-            f"Every {every} steps the job stalls for {stalls[steps].mean():,.0f} ms, in "
+            f"Every {every} steps the job stalls for {by_step[found.stalled].mean():,.0f} ms, in "
             f"{name_phase(self.run, phase)}: {name_steps(self.run, steps)}.",
             f"Look for what is done every {every} steps: --log-interval, "
             "--tensorboard-log-interval, a callback, or a monitor on the node. `hotpath capture "
             f"DIR audit --steps {min(every, 100)}` lists the file calls and host waits.",
-            stalls * steps,
+            stalls,
         )
 
     def _slowdown(self) -> Candidate | None:
         # Judge only the latest batch size, because steps are meant to grow while it ramps up.
-        columns = self.run.batches[-1].columns
+        run, batch = self.run, self.run.batches[-1]
+        columns = self.each_step_of(batch)
         ms, cpu_wait_ms = self.step_ms[columns], self.queued_ms[columns] * (not self.run.on_device)
         found = trends.growth(ms, self.thresholds)
         if found is None or trends.growth(ms - cpu_wait_ms, self.thresholds) is None:
             return None
-        since, before = (
-            np.isin(range(len(self.step_ms)), some)
-            for some in (columns[found.column :], columns[: found.column])
-        )
+        first = np.asarray(run.all_steps)[np.isin(run.columns, batch.columns)][found.column]
+        in_batch, late = np.isin(range(len(run.steps)), columns), np.asarray(run.steps) >= first
+        since, before = in_batch & late, in_batch & ~late
         phase, ranks = self.what_grew(since, before)
         return Candidate(
             "slowdown",
             ranks,
-            f"It began at step {self.run.steps[columns[found.column]]}: a step, less the other "
+            f"It began at step {first}: a step, less the other "
             f"causes, took {found.before_ms:,.1f} ms until then, and "
             f"{'has grown to' if found.gradual else 'now takes'} {found.now_ms:,.1f} ms. What grew "
             f"most is {name_phase(self.run, phase)}.",

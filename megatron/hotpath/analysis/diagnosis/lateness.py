@@ -24,7 +24,6 @@ from megatron.hotpath.analysis.findings import Cause
 from megatron.hotpath.analysis.grids import (
     Grid,
     Mask,
-    mean,
     peer_baseline,
     quantile,
     rolling_sum,
@@ -32,6 +31,7 @@ from megatron.hotpath.analysis.grids import (
 )
 from megatron.hotpath.analysis.model.replay import StepModel
 from megatron.hotpath.analysis.model.work import PARTS, Fix, Work
+from megatron.hotpath.analysis.sources.run import Run
 
 _COMPUTE = ("forward", "backward", "optimizer")
 _STRETCH = 11  # the length, in steps, of a run of late steps that counts as steady
@@ -43,6 +43,7 @@ def persistent_lateness(
     cpu_wait_ms: Grid | float,
     peer_groups: Sequence[Hashable],
     thresholds: Thresholds,
+    run: Run,
 ) -> Grid:
     """Return the part of each rank's delay that keeps coming back to that rank.
 
@@ -55,7 +56,9 @@ def persistent_lateness(
     standard_errors = 2 + math.sqrt(2 * math.log(ranks))
     medians = quantile(delay_ms, 0.5, axis=1)[:, None]
     usual = peer_baseline(medians, peer_groups)
-    scatter = peer_baseline(mean(abs(delay_ms - medians), axis=1)[:, None], peer_groups, 0.5)
+    scatter = peer_baseline(
+        run.per_step_by_rank(abs(delay_ms - medians))[:, None], peer_groups, 0.5
+    )
     proven_ms, delay_ms = delay_ms - cpu_wait_ms - usual, delay_ms - usual
     least = np.maximum(thresholds.steady, standard_errors * 2 * scatter / math.sqrt(steps))
     steady = (quantile(proven_ms, 0.5, axis=1)[:, None] >= least) & (steps >= thresholds.min_steps)
@@ -77,7 +80,7 @@ def persistent_lateness(
             bursts[row] &= counts[row] > expected + standard_errors * math.sqrt(expected) + 1
     bursts &= (counts >= MIN_RECURRENCES)[:, None]
     kept = np.where(steady | bursts, delay_ms, 0).clip(0)
-    costly = mean(kept, axis=1) >= thresholds.cost
+    costly = run.per_step_by_rank(kept) >= thresholds.cost
     if steps < MIN_RECURRENCES:  # in so few steps, most ranks are behind some other by chance
         beyond = (medians - peer_baseline(medians, peer_groups, 0.5))[:, 0]
         costly &= beyond >= 0.75 * beyond.max()
@@ -109,7 +112,7 @@ class LateRanks:
         computing = np.asarray(sum(ms[part] for part in _COMPUTE))
         delay_ms = computing - peer_baseline(computing, self.stages)
         delay_ms += ms["loop"] - peer_baseline(ms["loop"], self.everyone)
-        late = persistent_lateness(delay_ms, 0.0, self.stages, thresholds)
+        late = persistent_lateness(delay_ms, 0.0, self.stages, thresholds, run)
         # Blame this rank for a delay that comes with allocator retries or heavy file traffic, even
         # if other ranks are late in other steps.
         retried = run.counts["allocator_retries"] > 0
@@ -119,10 +122,10 @@ class LateRanks:
         if has_clear_cause.any():
             late = np.where(has_clear_cause, delay_ms, late)
             delay_ms = np.where(has_clear_cause, 0, delay_ms)
-            late = np.fmax(late, persistent_lateness(delay_ms, 0.0, self.stages, thresholds))
+            late = np.fmax(late, persistent_lateness(delay_ms, 0.0, self.stages, thresholds, run))
         if not late.any():
             return
-        beyond_queueing = persistent_lateness(delay_ms, self.queued, self.stages, thresholds)
+        beyond_queueing = persistent_lateness(delay_ms, self.queued, self.stages, thresholds, run)
         signs: dict[Cause, Mask] = {
             "allocator": retried,
             "file_io": self._makes_file_calls(late),
@@ -144,7 +147,7 @@ class LateRanks:
 
     def _costly(self, lost: Grid) -> Mask:
         """Mark the ranks that lose enough time, in enough steps, for a finding."""
-        return (lost.mean(axis=1) >= self.thresholds.cost) & (
+        return (self.run.per_step_by_rank(lost) >= self.thresholds.cost) & (
             (lost > 0).sum(axis=1) >= self.thresholds.min_steps
         )
 
@@ -188,16 +191,17 @@ class LateRanks:
         share = lost / np.fmax(sum(over.values()), 1e-6)
         fix = Fix({part: grid * share for part, grid in over.items()}, evens_microbatches=lost > 0)
 
-        top = int(np.where(rows, lost.sum(axis=1), -1).argmax())
+        top = int(np.where(rows, run.total(lost), -1).argmax())
         # A rank that is late in most steps is charged for its jitter in the others too.
         steps = lost[top] > np.median(lost[top]) / 5
         part = max(over, key=lambda name: over[name][top, steps].sum())
         phase = max(PARTS[part], key=lambda name: np.nansum(run.own_ms(name)[top, steps]))
+        late_ms = run.per_step(np.where(steps, lost[top], np.nan))
         evidence = (
-            f"{name_rank(run, top)} arrived {lost[top, steps].mean():,.1f} ms after its peers "
+            f"{name_rank(run, top)} arrived {late_ms:,.1f} ms after its peers "
             f"{name_steps(run, steps)}, losing most of it in {name_phase(run, phase)}. "
         )
-        more, advice = self._explain(cause, rows, top, steps, lost[top, steps].mean())
+        more, advice = self._explain(cause, rows, top, steps, late_ms)
         return Candidate(cause, ranks_of(run, rows), (evidence + more).strip(), advice, fix)
 
     def _baseline(self, part: str, grid: Grid) -> Grid:
@@ -209,7 +213,7 @@ class LateRanks:
         """Return the evidence and the advice for `top`, which is the row that loses most."""
         run, layout = self.run, self.model.layout
         if cause == "allocator":
-            retries = np.nansum(run.counts["allocator_retries"][top])
+            retries = run.total(run.counts["allocator_retries"][top])
             return _Explanation(
                 f"Its CUDA allocator ran out of memory and tried again {retries:,.0f} times.",
                 host_counters.MEMORY_ADVICE,

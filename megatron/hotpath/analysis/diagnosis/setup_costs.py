@@ -22,11 +22,11 @@ def pipeline_bubble(
     model: StepModel, pipeline: PipelineAnalysis, predictions: list[Prediction]
 ) -> Iterator[Finding]:
     """Yield a finding if the stages spend a large share of the step waiting for each other."""
-    replayed = model.replayed
-    cost = float((replayed - model.replay(model.work, bubble=False)).mean())
-    if cost < _MIN_SHARE * replayed.mean():
+    step_ms = model.run.per_step(model.replayed)
+    cost = step_ms - model.run.per_step(model.replay(model.work, bubble=False))
+    if cost < _MIN_SHARE * step_ms:
         return
-    schedule, step_ms = pipeline.schedule, float(replayed.mean())
+    schedule = pipeline.schedule
     least, most = (pick(pipeline.stages, key=lambda s: s.idle_ms) for pick in (min, max))
     low, high = f"{least.idle_ms:,.1f} ms", f"{most.idle_ms:,.1f} ms"
     spread = f"from {low} on stage {least.stage} to {high} on stage {most.stage}"
@@ -68,16 +68,16 @@ def exposed_comm(model: StepModel) -> Iterator[Finding]:
         return
     evidence = (
         f"Even the last rank to arrive waits, with no computation to hide it: "
-        f"{model.transfer_ms.mean():,.1f} ms per step for gradients and the update, "
-        f"{in_passes.mean():,.1f} ms inside forward and backward, and {model.hop_ms.mean():,.1f} "
-        "ms for each transfer between stages."
+        f"{run.per_step(model.transfer_ms):,.1f} ms per step for gradients and the update, "
+        f"{run.per_step(in_passes):,.1f} ms inside forward and backward, and "
+        f"{run.per_step(model.hop_ms):,.1f} ms for each transfer between stages."
     )
     if not run.has_all_ranks:
         evidence += " That is at most: it includes any wait for ranks that are not here."
     yield Finding(
         "exposed_comm",
         run.ranks,
-        float((replayed - model.replay(model.work, transfers=False)).mean()),
+        run.per_step(replayed - model.replay(model.work, transfers=False)),
         evidence,
         "Use --overlap-grad-reduce and --overlap-param-gather. If they are on, raise "
         "--global-batch-size, or check the network with NCCL_DEBUG=INFO.",

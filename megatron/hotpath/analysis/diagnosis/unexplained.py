@@ -66,9 +66,9 @@ def unexplained_finding(job_wide: JobWideCauses, ms: float) -> Finding:
     for batch in run.batches:
         step_ms = job_wide.step_ms[batch.columns]
         slow[batch.columns] = step_ms > np.quantile(step_ms, 0.25) + thresholds.burst
-    in_the_loop = float(job_wide.excess_loop_ms().mean())
-    in_slow_steps = float(job_wide.step_ms.mean()) - in_the_loop - job_wide.ideal_ms()
-    waiting = float((mean(run.ordinary_ms, axis=0) - job_wide.model.replayed).mean())
+    in_the_loop = run.per_step(job_wide.excess_loop_ms())
+    in_slow_steps = run.per_step(job_wide.step_ms) - in_the_loop - job_wide.ideal_ms()
+    waiting = run.per_step(mean(run.ordinary_ms, axis=0) - job_wide.model.replayed)
     scattered = ms - in_the_loop - in_slow_steps - waiting
 
     if (most := max(in_the_loop, in_slow_steps, waiting, scattered)) == in_the_loop:
@@ -91,11 +91,11 @@ def unexplained_finding(job_wide: JobWideCauses, ms: float) -> Finding:
         where = (
             f"It is many small differences between ranks, the largest in {name_phase(run, phase)}."
         )
+    share = ms / run.per_step(mean(run.total_ms, axis=0))
     return Finding(
         "unexplained",
         [],
         ms,
-        f"No known cause accounts for {ms / mean(run.total_ms, axis=0).mean():.0%} of the step. "
-        + where,
+        f"No known cause accounts for {share:.0%} of the step. " + where,
         _TRACE_ADVICE if run.traced else _ADVICE_BY_PHASE.get(phase, _DEFAULT_ADVICE),
     )

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron.hotpath.analysis.diagnosis import growth
-from megatron.hotpath.analysis.sources.records.rank_file import read_rank_file
-from megatron.hotpath.analysis.sources.records.reader import ALL_STEPS
+from megatron.hotpath.analysis.sources.records.rank_file import Wanted, read_rank_file
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.formats import record
 from megatron.hotpath.formats.phases import PHASES
 from megatron.hotpath.liveness.pulses import Job
 
+_MOST_STEPS = 100_000
 _FEWEST_STEPS = 3  # fewer than for a finding, since a fast leak ends a job in a few steps
 
 
@@ -30,7 +30,8 @@ def read(job: Job, rank: int) -> History:
     parts = []
     with contextlib.suppress(OSError, UsageError):
         if (path := job.directory / record.file_name(rank)).is_file():
-            parts = read_rank_file(path, ALL_STEPS).parts
+            last = job.heartbeats[rank].step
+            parts = read_rank_file(path, Wanted(range(last - _MOST_STEPS, 2**62))).parts
     # Both times are by the rank's own clock.
     if not parts or (part := parts[-1]).start.time < job.heartbeats[rank].started:
         return History()

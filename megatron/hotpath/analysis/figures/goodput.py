@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from megatron.hotpath.analysis.sources.records import course
 from megatron.hotpath.analysis.sources.records.rank_file import RankAttempt
-from megatron.hotpath.analysis.sources.records.reader import WARM_UP_STEPS, all_parts_of_first_rank
+from megatron.hotpath.analysis.sources.records.reader import all_parts_of_first_rank
 from megatron.hotpath.analysis.sources.run import Run
-from megatron.hotpath.formats.phases import OCCASIONAL, PHASES
 
 
 @dataclass
@@ -54,11 +54,10 @@ def goodput(run: Run, *, all_attempts: bool) -> Goodput:
 def _add_steps(found: Goodput, part: RankAttempt, redone_from: float) -> None:
     if not part.steps:
         return
-    numbers = np.array(part.steps)
-    seconds = part.take_rows()[:, : len(PHASES)].astype(np.float64) / 1e6
-    saves, evaluation = (seconds[:, PHASES.index(name)] for name in OCCASIONAL)
-    ordinary = seconds.sum(axis=1) - saves - evaluation
-    warming = numbers < part.start.first_step + WARM_UP_STEPS
+    steps = course.of(part)
+    numbers, warming = steps.steps, steps.warming_up
+    seconds = np.array([steps.ordinary_ms, steps.checkpoint_ms, steps.evaluation_ms], float) / 1000
+    ordinary, saves, evaluation = seconds
     usual = np.median(ordinary[~warming]) if not warming.all() else ordinary.min()
     useful = np.where(warming, np.minimum(ordinary, usual), ordinary)
     found.start_up += float((ordinary - useful).sum())

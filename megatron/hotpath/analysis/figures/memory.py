@@ -86,7 +86,9 @@ def by_step(run: Run) -> MemoryByStep:
         "its workers alone": counts["workers_bytes"],
     }
     highest = ({name: max_over_ranks(grid) for name, grid in each.items()} for each in (gpu, host))
-    return MemoryByStep(*({name: s for name, s in each.items() if s.any()} for each in highest))
+    return MemoryByStep(
+        *({name: run.in_each_step(s) for name, s in each.items() if s.any()} for each in highest)
+    )
 
 
 def by_attempt(run: Run) -> list[AttemptMemory]:

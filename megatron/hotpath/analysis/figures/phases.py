@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megatron.hotpath.analysis.grids import Series, mean, overall_mean, quantile
+from megatron.hotpath.analysis.grids import Series, mean, quantile
 from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.formats.phases import OCCASIONAL
 
@@ -33,11 +33,11 @@ def summarize_phases(run: Run) -> dict[str, PhaseSummary]:
     summaries = {}
     for name, ms in run.phase_ms.items():
         if np.nanmax(ms) > 0 or np.nanmax(run.host_ms[name]) > 0:
-            own = mean(run.own_ms(name), axis=1)
+            own = run.per_step_by_rank(run.own_ms(name))
             summaries[name] = PhaseSummary(
-                overall_mean(ms),
-                overall_mean(run.wait_ms[name]),
-                overall_mean(run.host_ms[name]),
+                run.per_step(ms),
+                run.per_step(run.wait_ms[name]),
+                run.per_step(run.host_ms[name]),
                 run.ranks[int(own.argmax())],
                 float(own.max()),
             )
@@ -76,4 +76,8 @@ def mean_phase_ms_by_step(run: Run) -> dict[str, Series]:
     """Return each step's own time by phase, and its waiting, as the mean over the ranks."""
     series = {name: mean(run.own_ms(name), axis=0) for name in run.phase_ms}
     series["waiting for other ranks"] = mean(run.total_ms, axis=0) - sum(series.values())
-    return {name: ms for name, ms in series.items() if ms.max() > 0.001}
+    return {
+        name: run.in_each_step(ms.astype(np.float32))
+        for name, ms in series.items()
+        if ms.max() > 0.001
+    }

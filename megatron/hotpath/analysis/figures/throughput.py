@@ -3,8 +3,6 @@
 import re
 from dataclasses import dataclass
 
-import numpy as np
-
 from megatron.hotpath.analysis.grids import max_over_ranks, mean
 from megatron.hotpath.analysis.sources.run import Run
 
@@ -46,8 +44,8 @@ def throughput(run: Run, peak_tflops: float | None = None) -> Throughput:
 
     def rate(name: str) -> float | None:
         known = (amounts := max_over_ranks(run.counts[name])) > 0
-        took = seconds[known].sum()
-        return float(amounts[known].sum(dtype=np.float64) / took) if took else None
+        took = run.total(seconds * known)
+        return float(run.total(amounts) / took) if took else None
 
     tflops = (mega := rate("mega_operations")) and mega / 1e6 / run.starts[0].world_size
     peaks = {dense_peak(start.gpu) for start in run.starts}

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from megatron.hotpath.analysis.figures.throughput import throughput
-from megatron.hotpath.analysis.grids import Grid, Series, max_over_ranks, mean, overall_mean
+from megatron.hotpath.analysis.grids import Grid, Series, max_over_ranks, mean
 from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.formats.phases import OCCASIONAL
 from megatron.hotpath.formats.record import Setting
@@ -103,11 +103,13 @@ def compare(a: Run, b: Run, fail_over_percent: float | None = None) -> CompareRe
     """Compare run B with the baseline A. Each is a step record, or traces on the host's clock."""
     ranks = a.ranks if a.ranks == b.ranks else None
     # No rank is named for the step, because all ranks share its time.
-    step = _change(_ordinary_ms(a), _ordinary_ms(b), None, trim=True)
+    step = _change(a, _ordinary_ms(a), b, _ordinary_ms(b), None, trim=True)
     before, after = _comparable_phases(a, b)
     phases = {
         name: _change(
+            a,
             before.get(name, a.total_ms * 0),
+            b,
             after.get(name, b.total_ms * 0),
             ranks,
             trim=name not in OCCASIONAL,
@@ -164,9 +166,11 @@ def _comparable_phases(a: Run, b: Run) -> _PhasesOfBoth:
     return _PhasesOfBoth(folded(a, before), folded(b, after))
 
 
-def _change(before: Grid, after: Grid, ranks: list[int] | None, *, trim: bool) -> Change:
+def _change(
+    a: Run, before: Grid, b: Run, after: Grid, ranks: list[int] | None, *, trim: bool
+) -> Change:
     """Judge the change from `before` to `after`. Without `ranks`, no rank is named."""
-    (a_ms, a_noise), (b_ms, b_noise) = (_estimate(grid, trim) for grid in (before, after))
+    (a_ms, a_noise), (b_ms, b_noise) = _estimate(a, before, trim), _estimate(b, after, trim)
     change = b_ms - a_ms
     noise = None if a_noise is None or b_noise is None else math.hypot(a_noise, b_noise)
     verdict: ChangeVerdict
@@ -178,18 +182,20 @@ def _change(before: Grid, after: Grid, ranks: list[int] | None, *, trim: bool) -
         verdict = "slower" if change > 0 else "faster"
     rank = None
     if verdict in ("slower", "faster") and ranks:
-        by_rank = mean(after, axis=1) - mean(before, axis=1)
+        by_rank = b.per_step_by_rank(after) - a.per_step_by_rank(before)
         rank = ranks[int((by_rank * change).argmax())]
     return Change(a_ms, b_ms, change, 100 * change / a_ms if a_ms else None, noise, verdict, rank)
 
 
-def _estimate(grid: Grid, trim: bool) -> _Estimate:
+def _estimate(run: Run, grid: Grid, trim: bool) -> _Estimate:
     """Estimate the mean time per step, and its noise.
 
     A median would miss a pause in every tenth step. The noise comes from the means of batches of
     consecutive steps, because neighbouring steps are not independent.
     """
-    steps: Series = mean(grid, axis=0)[~np.isnan(grid).all(axis=0)]
+    steps: Series = run.in_each_step(mean(grid, axis=0))[
+        run.in_each_step(~np.isnan(grid).all(axis=0))
+    ]
     if len(steps) < 2:
         return _Estimate(float(steps.sum()), None)
     if trim and len(steps) >= 5:
@@ -202,14 +208,14 @@ def _estimate(grid: Grid, trim: bool) -> _Estimate:
 
 
 def _side(run: Run) -> Side:
-    steps, ranks = len(run.steps), len(run.ranks)
+    steps, ranks = len(run.all_steps), len(run.ranks)
     if run.host_trace:
         calls = run.host_trace.calls_per_step
         side = Side("trace", steps, ranks, "host")
         return replace(side, file_calls=calls.get("file_calls"), host_waits=calls.get("host_waits"))
 
     def per_step(count: str) -> float | None:
-        return overall_mean(run.counts[count]) if run.has_count(count) else None
+        return run.per_step(run.counts[count]) if run.has_count(count) else None
 
     def peak(sizes: Grid) -> int | None:
         return int(max_over_ranks(sizes).max()) or None
@@ -227,7 +233,7 @@ def _side(run: Run) -> Side:
         peak_reserved_bytes=peak(run.counts["reserved_bytes"]),
         peak_host_bytes=peak(run.counts["host_bytes"] + run.counts["workers_bytes"]),
         microbatches=per_step("microbatches"),
-        wait_ms=overall_mean(run.ordinary_ms - run.own_ms()),
+        wait_ms=run.per_step(run.ordinary_ms - run.own_ms()),
         read_calls=per_step("read_calls"),
         write_calls=per_step("write_calls"),
     )

@@ -24,7 +24,7 @@ from megatron.hotpath.analysis.figures.phases import (
 from megatron.hotpath.analysis.figures.slow_places import SlowPlace, slow_places
 from megatron.hotpath.analysis.figures.throughput import Throughput, throughput
 from megatron.hotpath.analysis.findings import Finding
-from megatron.hotpath.analysis.grids import Grid, Series, overall_mean
+from megatron.hotpath.analysis.grids import Grid, Series
 from megatron.hotpath.analysis.model.predictions import PipelineSummary
 from megatron.hotpath.analysis.sources.records.reader import load_run
 from megatron.hotpath.analysis.sources.run import Run
@@ -82,6 +82,7 @@ class RunFigures:
 
     ranks: Sequence[int]
     steps: Sequence[int]  # the steps that were judged
+    steps_read: Sequence[int]  # of a long run, the sample that stands for `steps`
     warm_up_steps: Sequence[int]
     watched_steps: Sequence[int]  # left out because an audit or a profiler slowed them
     on_device: bool
@@ -101,7 +102,7 @@ class RunFigures:
     attempts: list[AttemptSummary]
     unexplained_end: RecordEnd | None
     phase_ms_by_step: dict[str, Series]
-    own_ms: Grid
+    own_ms: Grid  # by rank and step read
 
 
 @dataclass(frozen=True)
@@ -173,7 +174,7 @@ def _with_interruption(result: ReportResult, job: WatchedJob) -> ReportResult:
 def _unexplained_end(run: Run) -> RecordEnd | None:
     """Return where the record ends, unless the job finished or went on past the chosen steps."""
     last = run.shown[-1]
-    goes_on = last.last_step > max([run.steps[-1], *run.warm_up, *run.watched])
+    goes_on = last.last_step > max([run.all_steps[-1], *run.warm_up, *run.watched])
     if goes_on or last.last_step == last.start.settings.get("train_iters"):
         return None
     return RecordEnd(last.last_step, max(part.last_time for part in last.parts))
@@ -186,7 +187,8 @@ def _judge_steps(
     recurring = [place for place in places if len(place.steps) > 1]
     figures = RunFigures(
         ranks=run.ranks,
-        steps=run.steps,
+        steps=run.all_steps,
+        steps_read=run.steps,
         warm_up_steps=run.warm_up,
         watched_steps=run.watched,
         on_device=run.on_device,
@@ -201,7 +203,7 @@ def _judge_steps(
         leaks=diagnosis.leaks,
         phases=summarize_phases(run),
         counts_per_step={
-            name: overall_mean(grid) for name, grid in run.counts.items() if run.has_count(name)
+            name: run.per_step(grid) for name, grid in run.counts.items() if run.has_count(name)
         },
         outlier_steps=outlier_steps(run),
         slow_places=places,

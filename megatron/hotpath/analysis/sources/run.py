@@ -1,16 +1,21 @@
-"""A run in memory, from a step record or from traces: a grid of ranks by steps for each figure."""
+"""A run in memory, from a step record or from traces: a grid of ranks by steps for each figure.
+
+Of a long record, the grids hold a sample in which slow steps are overrepresented. So take a mean
+over steps with `Run.per_step`, and look for patterns in time in `Run.in_each_step`.
+"""
 
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron.hotpath.analysis.grids import Grid, Series
+from megatron.hotpath.analysis.grids import Grid, Series, quantile
 from megatron.hotpath.analysis.sources.records.attempts import Attempt
+from megatron.hotpath.analysis.sources.records.sampling import Sample
 from megatron.hotpath.formats.phases import OCCASIONAL
 from megatron.hotpath.formats.record import Start
 from megatron.hotpath.formats.schedule import Schedule
@@ -53,6 +58,7 @@ class Run:
     directory: Path
     starts: Sequence[Start]  # each rank's latest start line, in the order of the grids' rows
     steps: Sequence[int]  # the step number of each column
+    sample: Sample | None = None  # set if a column stands in for other steps too
     warm_up: Sequence[int]  # steps that were recorded, but are left out of the grids
     watched: Sequence[int] = ()  # steps left out because an audit or a profiler slowed them
     on_device: bool  # whether phases and waits are the GPU's times, and not the host's
@@ -73,6 +79,41 @@ class Run:
     @cached_property
     def ranks(self) -> list[int]:
         return [start.rank for start in self.starts]
+
+    @cached_property
+    def all_steps(self) -> Sequence[int]:
+        """The steps that were judged, with those that a column stands in for."""
+        return self.sample.steps.tolist() if self.sample else self.steps
+
+    @cached_property
+    def columns(self) -> NDArray[np.intp]:
+        """The column of each of `all_steps`."""
+        return (
+            np.searchsorted(self.steps, self.sample.stand_ins)
+            if self.sample
+            else np.arange(len(self.steps))
+        )
+
+    @cached_property
+    def weights(self) -> Series:
+        """The number of steps for which each column stands."""
+        return np.bincount(self.columns, minlength=len(self.steps)).astype(np.float64)
+
+    def in_each_step[T: np.ndarray](self, series: T) -> T:
+        """Return a figure for each of `all_steps`, given one for each column."""
+        return cast(T, series[self.columns])
+
+    def per_step(self, figures: np.ndarray) -> float:
+        """Return the mean of a series or a grid over all steps and ranks. NaN is left out."""
+        return float(self.total(figures).sum() / (self.total(~np.isnan(figures)).sum() or 1))
+
+    def per_step_by_rank(self, grid: Grid) -> Series:
+        """Return each rank's mean over all steps, or 0 if it has no figure."""
+        return self.total(grid) / np.maximum(1, self.total(~np.isnan(grid)))
+
+    def total(self, figures: np.ndarray) -> Series:
+        """Return the sum over all steps, for each rank if `figures` is a grid."""
+        return np.asarray(np.nansum(figures * self.weights, axis=-1))
 
     @cached_property
     def roles(self) -> list[tuple[int, bool]]:
@@ -98,6 +139,8 @@ class Run:
     @cached_property
     def step_ms(self) -> float:
         """The median ordinary step."""
+        if self.sample:
+            return float(np.nanmedian(self.in_each_step(quantile(self.ordinary_ms, 0.5, axis=0))))
         return float(np.nanmedian(self.ordinary_ms))
 
     @property

@@ -68,7 +68,7 @@ def describe(result: ReportResult, options: Options | None = None) -> Document:
         heat_map=HeatMap(
             "Each rank's own time: the step less its waits for other ranks",
             figures.ranks,
-            figures.steps,
+            figures.steps_read,
             figures.own_ms,
         ),
     )
@@ -81,6 +81,7 @@ def _json(result: ReportResult) -> dict[str, Any]:
     return {
         "directory": result.directory,
         "steps": len(figures.steps) + len(figures.warm_up_steps) + len(figures.watched_steps),
+        "sampled_steps": len(figures.steps_read) if _is_sampled(figures) else None,
         "ranks": len(figures.ranks),
         "first_step": figures.steps[0],
         "last_step": figures.steps[-1],
@@ -117,7 +118,16 @@ def _overview(figures: RunFigures) -> str:
     for why, steps in left_out.items():
         if steps:
             text += f" Left out as {why}: {name_numbers('step', steps)}."
+    if _is_sampled(figures):
+        text += (
+            f" Figures are estimated from {counted(len(figures.steps_read), 'step')}, chosen from "
+            "all by their length; --steps A-B reads a part in full."
+        )
     return text
+
+
+def _is_sampled(figures: RunFigures) -> bool:
+    return len(figures.steps_read) < len(figures.steps)
 
 
 def _speed(figures: RunFigures) -> str:

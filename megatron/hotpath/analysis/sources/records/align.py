@@ -5,26 +5,22 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from megatron.hotpath.analysis.grids import Grid, quantile
+from megatron.hotpath.analysis.grids import Grid, Numbers, quantile
 from megatron.hotpath.analysis.sources.records.rank_file import EXTRAS, WIDTH, RankAttempt
 from megatron.hotpath.analysis.sources.run import Batch
 from megatron.hotpath.formats.phases import PHASES
 from megatron.hotpath.formats.record import COUNTS
 from megatron.hotpath.formats.schedule import Schedule
 
-type Numbers = NDArray[np.int64]
-
-
 _MICROBATCHES = 3 * len(PHASES) + COUNTS.index("microbatches")
 _PASSES = WIDTH - len(EXTRAS) + EXTRAS.index("passes")
 _MOST_PASSES = 1 << 14  # a larger count is damaged, and would take hours to replay
 
 
-class NumberedPart(NamedTuple):
+class KeptPart(NamedTuple):
     part: RankAttempt
-    numbers: Numbers  # of its steps, with -1 for a step that a later attempt ran again
+    kept: range  # the steps that the user chose, and that no later attempt ran again
 
 
 class Aligned(NamedTuple):
@@ -32,15 +28,16 @@ class Aligned(NamedTuple):
     batches: list[Batch]
 
 
-def align(ranks: Sequence[Sequence[NumberedPart]], steps: Numbers) -> Aligned:
+def align(ranks: Sequence[Sequence[KeptPart]], steps: Numbers) -> Aligned:
     """Return the ranks' figures and passes in `steps`. Each part is emptied to save memory."""
     # Ranks are the first axis, so that this array's pages are touched only as the parts are freed.
     by_rank = np.empty((len(ranks), WIDTH, len(steps)), np.float32)
     found = []
     for row, parts in enumerate(ranks):
         by_rank[row] = np.nan
-        for part, numbers in parts:
-            values, kept = part.take_rows(), np.isin(numbers, steps)
+        for part, chosen in parts:
+            values, numbers = part.take_rows(), np.array(part.steps, np.int64)
+            kept = np.isin(numbers, steps) & (numbers < chosen.stop)
             columns = np.searchsorted(steps, numbers[kept])
             by_rank[row][:, columns] = values[kept].T
             sizes = 2 * values[:, _PASSES].astype(np.intp)

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from megatron.hotpath.analysis.sources.records.rank_file import RankAttempt, RankFile
+from megatron.hotpath.analysis.sources.records.rank_file import RankAttempt, RankFile, attempt_key
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.base.text import counted, name_numbers
 from megatron.hotpath.formats.record import Start
@@ -38,10 +38,8 @@ class Attempt:
     def last_step(self) -> int:
         return max(part.last_step for part in self.parts)
 
-    @property
-    def in_window(self) -> bool:
-        """Whether any of its steps is among those that the user chose."""
-        return any(part.steps for part in self.parts)
+    def has_steps_in(self, window: range) -> bool:
+        return any(len(part.recorded_in(window)) for part in self.parts)
 
     def is_laid_out_as(self, other: "Attempt") -> bool:
         """Return whether each rank has the same work in both attempts.
@@ -68,8 +66,7 @@ def group(files: Sequence[RankFile]) -> list[Attempt]:
     """Return the attempts in these files, numbered from the oldest."""
     alike: dict[Hashable, dict[int, list[RankAttempt]]] = defaultdict(lambda: defaultdict(list))
     for part in (part for file in files for part in file.parts):
-        start = part.start
-        alike[start.world_size, start.stages, start.first_step, start.job][start.rank].append(part)
+        alike[attempt_key(part.start)][part.start.rank].append(part)
     attempts = [attempt for ranks in alike.values() for attempt in _split_by_time(ranks)]
     attempts.sort(key=lambda attempt: attempt.start.time)
     for number, attempt in enumerate(attempts, 1):
@@ -93,7 +90,9 @@ def _split_by_time(ranks: dict[int, list[RankAttempt]]) -> list[Attempt]:
     return [Attempt(list(parts.values())) for parts in found]
 
 
-def choose(attempts: Sequence[Attempt], number: int | None, warnings: list[str]) -> list[Attempt]:
+def choose(
+    attempts: Sequence[Attempt], number: int | None, window: range, warnings: list[str]
+) -> list[Attempt]:
     """Return attempt `number`, or else the newest attempt with steps and those that it resumes.
 
     The oldest comes first. Each attempt that is left out gets an entry in `warnings`.
@@ -103,7 +102,7 @@ def choose(attempts: Sequence[Attempt], number: int | None, warnings: list[str])
             raise UsageError(f"no attempt {number}: there is only {_named(attempts)}")
         chosen = [attempts[number - 1]]
     else:
-        chosen = _newest_chain(attempts, warnings)
+        chosen = _newest_chain(attempts, window, warnings)
     for attempt in chosen:
         times = [part.start.time for part in attempt.parts]
         if (apart := max(times) - min(times)) > _APART_SECONDS:
@@ -114,10 +113,10 @@ def choose(attempts: Sequence[Attempt], number: int | None, warnings: list[str])
     return chosen
 
 
-def _newest_chain(attempts: Sequence[Attempt], warnings: list[str]) -> list[Attempt]:
+def _newest_chain(attempts: Sequence[Attempt], window: range, warnings: list[str]) -> list[Attempt]:
     chosen: list[Attempt] = []
     left_out: dict[str, list[Attempt]] = defaultdict(list)
-    usable = [attempt for attempt in attempts if attempt.in_window]
+    usable = [attempt for attempt in attempts if attempt.has_steps_in(window)]
     for index, attempt in reversed(list(enumerate(usable))):
         why = _why_too_short(attempt, usable[:index]) or (
             chosen and _why_separate(attempt, chosen[0])

@@ -1,27 +1,42 @@
 """Reads one rank's record, and skips the lines that are damaged."""
 
 import codecs
+import itertools
 import operator
 import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron.hotpath.analysis.grids import Numbers
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.base.redaction import without_credentials
-from megatron.hotpath.formats.phases import PHASES
-from megatron.hotpath.formats.record import COUNTS, COUNTS_OF_FORMAT_1, FORMAT, Start, Step
+from megatron.hotpath.formats.phases import OCCASIONAL, PHASES
+from megatron.hotpath.formats.record import (
+    COUNTS,
+    COUNTS_OF_FORMAT_1,
+    FORMAT,
+    Amount,
+    Amounts,
+    Start,
+    Step,
+)
 
 # A step's row has its phases, their waits, its phases on the host, its counts, and then EXTRAS.
 EXTRAS = ("passes", "least_gap_us")
 WIDTH = 3 * len(PHASES) + len(COUNTS) + len(EXTRAS)
+# A brief row has the ordinary step's time, the OCCASIONAL phases, and then these counts.
+BRIEF_COUNTS = ("microbatches", "skipped_updates", "compiles")
+ALL_STEPS = range(2**62)
 _MAX_LINE = 1 << 20  # a file that is not a record may have no newline for gigabytes
+_BUFFER = 1 << 20
 _ROUNDING_US = 1000
 _MOST_STAGES = 1024
 _LAST_SECOND = 2**35  # a Unix time in the year 3058; a later time is damaged
@@ -33,16 +48,49 @@ class _Versioned(msgspec.Struct):
     format: int
 
 
+class _Outline(msgspec.Struct, gc=False):
+    """A step's line without its figures, which take most of the time to decode."""
+
+    step: Amount
+    time: float
+    counts: msgspec.Raw
+    watched: str = ""
+    mark: int | None = None
+
+
+_decode_outline = msgspec.json.Decoder(_Outline).decode
+_decode_counts = msgspec.json.Decoder(Amounts).decode
+
+
+class Wanted(NamedTuple):
+    """The steps whose figures are read."""
+
+    window: range = ALL_STEPS
+    sampled: Mapping[Hashable, Container[int]] | None = None  # only these, by `attempt_key`
+    brief: bool = False  # keep only a brief row of each step
+
+    def of(self, start: Start) -> Container[int]:
+        return self.window if self.sampled is None else self.sampled.get(attempt_key(start), ())
+
+
+def attempt_key(start: Start) -> Hashable:
+    """Return what the start lines of one attempt have in common."""
+    return start.world_size, start.stages, start.first_step, start.job
+
+
 @dataclass
 class RankAttempt:
-    """One rank's part of an attempt. Figures are kept only for the steps that the user chose."""
+    """One rank's part of an attempt. Figures are kept only for the steps that were wanted."""
 
     path: Path
     start: Start
     recorded: int = 0
     last_step: int = 0
     last_time: float = 0.0
-    steps: array[int] = field(default_factory=lambda: array("q"))
+    # The step numbers, as the first and the last of each unbroken run. The last run ends at
+    # `last_step`.
+    breaks: list[int] = field(default_factory=list)
+    steps: array[int] = field(default_factory=lambda: array("q"))  # those that have rows
     # Float32 rows, in the file's own column order.
     rows: bytearray = field(default_factory=bytearray)
     passes: array[float] = field(default_factory=lambda: array("f"))  # forward, then backward
@@ -57,6 +105,12 @@ class RankAttempt:
 
     def last_count(self, name: str) -> int:
         return dict(zip(self.start.counts, self.last_counts, strict=False)).get(name, 0)
+
+    def recorded_in(self, window: range) -> Numbers:
+        """Return the steps in `window` that are in the file, whether or not they have rows."""
+        runs = itertools.batched([*self.breaks[1:], self.last_step] if self.breaks else [], 2)
+        found = [np.arange(max(a, window.start), min(b + 1, window.stop)) for a, b in runs]
+        return np.concatenate([np.arange(0), *found])
 
     def take_rows(self) -> NDArray[np.float32]:
         """Return a row of WIDTH figures for each step, in the current format's column order.
@@ -91,10 +145,19 @@ class RankFile:
     cut: bool = False
 
 
-def read_rank_file(path: Path, window: range) -> RankFile:
+def read_rank_file(path: Path, wanted: Wanted) -> RankFile:
     result = RankFile(path)
-    with path.open("rb") as file:
+    skims = wanted.sampled is not None or wanted.window != ALL_STEPS
+    steps_of: dict[int, Container[int]] = {}  # by the id of a part
+    skimmed_counts: dict[int, msgspec.Raw] = {}  # of each part's latest step, if it was skimmed
+    with path.open("rb", buffering=_BUFFER) as file:
         while line := file.readline(_MAX_LINE):
+            if skims and result.parts and (outline := _skim(line)):
+                part = _owner(outline, result.parts)
+                if part.first_counts and outline.step not in steps_of[id(part)]:
+                    _count(outline, part)
+                    skimmed_counts[id(part)] = outline.counts
+                    continue
             try:
                 entry = _decode(line)
             except (ValueError, RecursionError):
@@ -103,11 +166,35 @@ def read_rank_file(path: Path, window: range) -> RankFile:
                 entry = salvaged
             if isinstance(entry, Start):
                 _refuse_newer(entry.format, path)
-                valid = _begin(entry, result)
-            else:
-                valid = bool(result.parts) and _add(entry, _owner(entry, result.parts), window)
+                if valid := _begin(entry, result):
+                    steps_of[id(result.parts[-1])] = wanted.of(entry)
+            elif valid := bool(result.parts):
+                part = _owner(entry, result.parts)
+                if valid := _add(entry, part, entry.step in steps_of[id(part)], wanted.brief):
+                    skimmed_counts.pop(id(part), None)
             result.damaged_lines += not valid
+    for part in result.parts:
+        with suppress(KeyError, ValueError):
+            part.last_counts = _decode_counts(skimmed_counts[id(part)])
     return result
+
+
+def _skim(line: bytes) -> _Outline | None:
+    """Return the outline of a step's line, or None for any other line."""
+    try:
+        outline = _decode_outline(line)
+    except (ValueError, RecursionError):
+        return None
+    return outline if 0 <= outline.time < _LAST_SECOND else None
+
+
+def _count(step: Step | _Outline, part: RankAttempt) -> None:
+    """Note that the attempt has this step."""
+    if step.step != part.last_step + 1 or not part.recorded:
+        part.breaks += part.last_step, step.step
+    part.recorded, part.last_step, part.last_time = part.recorded + 1, step.step, step.time
+    if step.watched:
+        part.watched.add(step.step)
 
 
 def _begin(start: Start, file: RankFile) -> bool:
@@ -122,17 +209,19 @@ def _begin(start: Start, file: RankFile) -> bool:
     return valid
 
 
-def _owner(step: Step, parts: list[RankAttempt]) -> RankAttempt:
+def _owner(step: Step | _Outline, parts: list[RankAttempt]) -> RankAttempt:
     """Return the attempt that wrote `step`: the latest, unless two jobs share this file."""
     last = parts[-1]
+    if len(parts) == 1:
+        return last
     if step.mark is not None:
         return next((part for part in reversed(parts) if part.start.mark == step.mark), last)
-    if step.step == last.last_step + 1 or len(parts) == 1:
+    if step.step == last.last_step + 1:
         return last
     return parts[-2] if step.step == parts[-2].last_step + 1 else last
 
 
-def _add(step: Step, part: RankAttempt, window: range) -> bool:
+def _add(step: Step, part: RankAttempt, has_row: bool, brief: bool) -> bool:
     """Add a step to its attempt. Return False if the line makes no sense."""
     start, host = part.start, step.host_us
     spent, wait = step.device_us, step.device_wait_us
@@ -145,11 +234,13 @@ def _add(step: Step, part: RankAttempt, window: range) -> bool:
         return False
     if len(step.counts) != len(start.counts) or not 0 <= step.time < _LAST_SECOND:
         return False
-    part.recorded, part.last_step, part.last_time = part.recorded + 1, step.step, step.time
+    _count(step, part)
     part.first_counts, part.last_counts = part.first_counts or step.counts, step.counts
-    if step.watched:
-        part.watched.add(step.step)
-    if step.step not in window:
+    if not has_row:
+        return True
+    part.steps.append(step.step)
+    if brief:
+        part.rows += _brief_row(start, spent, step.counts)
         return True
 
     passes = gap = 0
@@ -162,9 +253,14 @@ def _add(step: Step, part: RankAttempt, window: range) -> bool:
         gap = min((forward if start.stage else backward).before_us, default=0)
     row = (*spent, *wait, *host, *step.counts, passes, gap)
     part.rows += struct.pack(f"{len(row)}f", *row)
-    part.steps.append(step.step)
     part.on_device |= spent is not host
     return True
+
+
+def _brief_row(start: Start, spent: Amounts, counts: Amounts) -> bytes:
+    occasional = [spent[start.phases.index(p)] if p in start.phases else 0 for p in OCCASIONAL]
+    counted = [counts[start.counts.index(n)] if n in start.counts else 0 for n in BRIEF_COUNTS]
+    return array("f", [sum(spent) - sum(occasional), *occasional, *counted]).tobytes()
 
 
 def _salvage(line: bytes, result: RankFile) -> Start | Step | None:

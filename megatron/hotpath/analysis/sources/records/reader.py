@@ -8,12 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron.hotpath.analysis.sources.records import attempts
-from megatron.hotpath.analysis.sources.records.align import NumberedPart, Numbers, align
+from megatron.hotpath.analysis.grids import Numbers
+from megatron.hotpath.analysis.sources.records import attempts, course, sampling
+from megatron.hotpath.analysis.sources.records.align import KeptPart, align
 from megatron.hotpath.analysis.sources.records.attempts import Attempt
+from megatron.hotpath.analysis.sources.records.course import WARM_UP_STEPS
 from megatron.hotpath.analysis.sources.records.rank_file import (
+    ALL_STEPS,
     RankAttempt,
     RankFile,
+    Wanted,
+    attempt_key,
     read_rank_file,
 )
 from megatron.hotpath.analysis.sources.run import Run
@@ -23,9 +28,9 @@ from megatron.hotpath.base.workers import WorkerDied, map_in_order, worker_count
 from megatron.hotpath.formats.phases import PHASES
 from megatron.hotpath.formats.record import COUNTS, FILE_NAME, Start
 
-ALL_STEPS = range(2**62)
-# A process's first step compiles and starts the loader; its second turns on the overlaps.
-WARM_UP_STEPS = 2
+# A record is sampled if its lines would take more than this, though never down to fewer steps.
+MOST_BYTES_READ, FEWEST_STEPS_READ = 256 << 20, 300
+_SCOUTED = 0.98  # the least share of the steps that a sample must cover
 _ENOUGH_STEPS = 3  # the fewest steps that are worth judging
 _IN_FLIGHT = 2  # the files of a running job may differ by this many steps
 _PARALLEL_BYTES = 16 << 20
@@ -55,26 +60,25 @@ def load_run(path: str | Path, window: range | None = None, attempt: int | None 
     remain.
     """
     paths = _require_files(Path(path))
-    if window is None and _size(paths) > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
-        raise MemoryError  # otherwise the kernel would kill us with no message
-    files = _read_all(paths, window or ALL_STEPS)
+    files, sample = _read_or_sample(paths, window or ALL_STEPS, attempt)
     directory = files[0].path.parent
     if not (found := attempts.group(files)):
         raise UsageError(f"{directory} has no readable step record: no file has its start line")
     warnings = _damage_warnings(files)
-    shown = attempts.choose(found, attempt, warnings)
-    if not (ranks := _steps_not_redone(shown)):
+    shown = attempts.choose(found, attempt, window or ALL_STEPS, warnings)
+    if not (ranks := _steps_not_redone(shown, window or ALL_STEPS)):
         wanted = f"step from {window.start} to {window.stop - 1}" if window else "finished step"
         raise UsageError(" ".join([f"{directory} has no {wanted} yet.", *warnings]))
 
-    numbers = {rank: np.concatenate([n[n >= 0] for _, n in parts]) for rank, parts in ranks.items()}
-    recorded = np.unique(np.concatenate(list(numbers.values())))
-    warnings += _gap_warnings(numbers, recorded, shown[-1].start)
+    recorded = functools.reduce(np.union1d, map(_recorded, ranks.values()))
+    warnings += _gap_warnings(ranks, recorded, shown[-1].start)
     watched = _watched_steps(shown, recorded, warnings)
     unwatched = np.setdiff1d(recorded, watched)
     steps = _after_warm_up(unwatched, {each.start.first_step for each in shown}, warnings)
-    rows = [parts for rank, parts in ranks.items() if np.isin(numbers[rank], steps).any()]
-    figures, batches = align(rows, steps)
+    sample = sample and sample.among(steps)
+    read = np.unique(sample.stand_ins) if sample else steps
+    rows = [parts for parts in ranks.values() if np.isin(read, _recorded(parts)).any()]
+    figures, batches = align(rows, read)
     phases, waits, host, counts, (_, gaps) = np.split(
         figures, np.cumsum([len(PHASES)] * 3 + [len(COUNTS)])
     )
@@ -82,7 +86,8 @@ def load_run(path: str | Path, window: range | None = None, attempt: int | None 
     return Run(
         directory=directory,
         starts=[parts[-1].part.start for parts in rows],
-        steps=steps.tolist(),
+        steps=read.tolist(),
+        sample=sample,
         warm_up=np.setdiff1d(unwatched, steps).tolist(),
         watched=watched.tolist(),
         on_device=any(part.on_device for each in shown for part in each.parts),
@@ -99,8 +104,8 @@ def load_run(path: str | Path, window: range | None = None, attempt: int | None 
 
 
 def all_parts_of_first_rank(run: Run) -> list[RankAttempt]:
-    """Read every step of every attempt again, from the file of the run's lowest rank."""
-    return _read(run.shown[-1].parts[0].path, ALL_STEPS).parts
+    """Read every step of every attempt again, in brief, from the file of the run's lowest rank."""
+    return _read(run.shown[-1].parts[0].path, Wanted(brief=True)).parts
 
 
 @contextlib.contextmanager
@@ -130,8 +135,61 @@ def _require_files(path: Path) -> list[Path]:
     raise UsageError(f"no step record (rank-N.jsonl) in {path}; {hint}")
 
 
-def _read_all(paths: Sequence[Path], window: range) -> list[RankFile]:
-    read = functools.partial(_read, window=window)
+def _read_or_sample(
+    paths: Sequence[Path], window: range, attempt: int | None
+) -> tuple[list[RankFile], sampling.Sample | None]:
+    """Read the files, and if they are too long, the figures of only a sample of their steps."""
+    if (size := _size(paths)) <= MOST_BYTES_READ:
+        return _read_all(paths, Wanted(window)), None
+    # Guess the attempts from one file, so that the others need be read only once.
+    files = [_read(max(paths, key=lambda path: _size([path])), Wanted(window, brief=True))]
+    step_bytes = size / max(1, sum(part.recorded for part in files[0].parts))
+    most = max(FEWEST_STEPS_READ, int(MOST_BYTES_READ / step_bytes))
+    scouts = [each.parts[0] for each in _shown(files, attempt, window)]
+    sample, wanted = _plan(scouts, window, most)
+    files = _read_all(paths, wanted)
+    longest = [
+        max(each.parts, key=lambda part: part.recorded) for each in _shown(files, attempt, window)
+    ]
+    if not _covers(scouts, longest, window):  # that file lacks an attempt, or many of its steps
+        in_brief = {part.path: _read(part.path, Wanted(window, brief=True)) for part in longest}
+        scouts = [p for part in longest for p in in_brief[part.path].parts if p.start == part.start]
+        sample, wanted = _plan(scouts, window, most)
+        files = _read_all(paths, wanted)
+    return files, sample
+
+
+def _shown(files: Sequence[RankFile], attempt: int | None, window: range) -> list[Attempt]:
+    with contextlib.suppress(UsageError):  # `load_run` reports it, from all the files
+        if found := attempts.group(files):
+            return attempts.choose(found, attempt, window, [])
+    return []
+
+
+def _plan(
+    scouts: Sequence[RankAttempt], window: range, most: int
+) -> tuple[sampling.Sample | None, Wanted]:
+    """Return the sample, or None if all steps are few enough, and the steps to read."""
+    if not scouts:
+        return None, Wanted(window, {})
+    if len((whole := course.joined(scouts)).steps) <= most:
+        return None, Wanted(window, {attempt_key(part.start): window for part in scouts})
+    sample = sampling.choose(whole, most)
+    read = set(sample.stand_ins.tolist())
+    return sample, Wanted(window, {attempt_key(part.start): read for part in scouts})
+
+
+def _covers(scouts: Sequence[RankAttempt], parts: Sequence[RankAttempt], window: range) -> bool:
+    """Return whether the scouts are of the same attempts as `parts`, with nearly all the steps."""
+    keys = [[attempt_key(part.start) for part in each] for each in (scouts, parts)]
+    scouted, recorded = (
+        sum(len(part.recorded_in(window)) for part in each) for each in (scouts, parts)
+    )
+    return keys[0] == keys[1] and _SCOUTED * recorded <= scouted <= recorded
+
+
+def _read_all(paths: Sequence[Path], wanted: Wanted) -> list[RankFile]:
+    read = functools.partial(_read, wanted=wanted)
     workers = worker_count(min(len(paths), _MAX_WORKERS))
     if workers > 1 and _size(paths) > _PARALLEL_BYTES:
         return list(map_in_order(read, paths, workers))
@@ -144,10 +202,10 @@ def _size(paths: Sequence[Path]) -> int:
     return 0
 
 
-def _read(path: Path, window: range) -> RankFile:
+def _read(path: Path, wanted: Wanted) -> RankFile:
     with contextlib.suppress(OSError):
         if path.is_file():  # a device or a pipe might never end
-            return read_rank_file(path, window)
+            return read_rank_file(path, wanted)
     return RankFile(path)
 
 
@@ -168,21 +226,22 @@ def _damage_warnings(files: Sequence[RankFile]) -> list[str]:
     ]
 
 
-def _steps_not_redone(shown: Sequence[Attempt]) -> dict[int, list[NumberedPart]]:
-    """Return each rank's attempts with their step numbers, marking the steps that were run again.
+def _steps_not_redone(shown: Sequence[Attempt], window: range) -> dict[int, list[KeptPart]]:
+    """Return each rank's attempts, with the steps of `window` that no later attempt ran again.
 
     A job that resumes from a checkpoint repeats some steps, and the repeats replace the originals.
     """
-    ranks: dict[int, list[NumberedPart]] = {}
-    end = ALL_STEPS.stop
+    ranks: dict[int, list[KeptPart]] = {}
     for attempt in reversed(shown):
         for part in attempt.parts:
-            numbers = np.array(part.steps, dtype=np.int64)
-            if (kept := numbers < end).any():
-                numbered = NumberedPart(part, np.where(kept, numbers, -1))
-                ranks.setdefault(part.start.rank, []).insert(0, numbered)
-        end = min(end, attempt.start.first_step)
+            if len(part.recorded_in(window)):
+                ranks.setdefault(part.start.rank, []).insert(0, KeptPart(part, window))
+        window = range(window.start, min(window.stop, attempt.start.first_step))
     return dict(sorted(ranks.items()))
+
+
+def _recorded(parts: Sequence[KeptPart]) -> Numbers:
+    return np.concatenate([part.recorded_in(kept) for part, kept in parts])
 
 
 def _watched_steps(shown: Sequence[Attempt], recorded: Numbers, warnings: list[str]) -> Numbers:
@@ -215,7 +274,9 @@ def _watched_steps(shown: Sequence[Attempt], recorded: Numbers, warnings: list[s
     return watched[:0]
 
 
-def _gap_warnings(found: Mapping[int, Numbers], recorded: Numbers, newest: Start) -> list[str]:
+def _gap_warnings(
+    found: Mapping[int, Sequence[KeptPart]], recorded: Numbers, newest: Start
+) -> list[str]:
     warnings = []
     if missing := set(range(newest.world_size)) - found.keys():
         warnings.append(
@@ -224,7 +285,9 @@ def _gap_warnings(found: Mapping[int, Numbers], recorded: Numbers, newest: Start
             "their files into one folder."
         )
     settled = recorded[:-_IN_FLIGHT]
-    if short := [rank for rank, numbers in found.items() if not np.isin(settled, numbers).all()]:
+    if short := [
+        rank for rank, parts in found.items() if not np.isin(settled, _recorded(parts)).all()
+    ]:
         warnings.append(f"Some steps are missing from the record of {name_numbers('rank', short)}.")
     return warnings
 
