@@ -10,6 +10,8 @@ from megatron.hotpath.formats.phases import PHASES
 from megatron.hotpath.formats.record import (
     COUNTS,
     COUNTS_OF_FORMAT_1,
+    COUNTS_OF_FORMAT_2,
+    FORMAT,
     Counts,
     Passes,
     Start,
@@ -57,20 +59,21 @@ def write(
     noise=0.003,
     seed=0,
     time=0.0,
-    version=2,
+    version=FORMAT,
     start=None,
 ):
     """Append one attempt. `fault` returns extra milliseconds by phase, and counts by name.
 
     It may also give `host_forward`, which the GPU does not see, and `first_microbatch`, by which
-    that one's forward pass is longer at the cost of the others. `start` overrides fields.
+    that one's forward pass is longer at the cost of the others. `start` overrides fields,
+    and may be a function of the rank.
     """
     folder.mkdir(parents=True, exist_ok=True)
     dice, lanes = random.Random(seed), ranks // stages
-    names = COUNTS if version == 2 else COUNTS_OF_FORMAT_1
+    names = {1: COUNTS_OF_FORMAT_1, 2: COUNTS_OF_FORMAT_2}.get(version, COUNTS)
     shared = {"format": version, "time": time, "first_step": steps.start, "world_size": ranks}
     shared |= {"stages": stages, "hostname": "node", "counts": names}
-    if version == 2:
+    if version > 1:
         shared |= {"settings": {"train_iters": steps[-1] if steps else 0}, "layers": 8}
     entries = [
         [
@@ -79,7 +82,7 @@ def write(
                 stage=rank // lanes,
                 tensor_rank=rank % tensor,
                 tensor_group=rank - rank % tensor,
-                **shared | (start or {}),
+                **shared | (start(rank) if callable(start) else start or {}),
             )
         ]
         for rank in range(ranks)
@@ -108,7 +111,7 @@ def write(
             entry = Step(step, time, tuple(host.values()), waits, counts)
             if gpu:
                 entry.device_us, entry.device_wait_us = tuple(us.values()), waits
-            if version == 2:
+            if version > 1:
                 entry.forward, entry.backward = (
                     Passes([int(1000 * ms) for ms in each]) for each in passes[rank]
                 )

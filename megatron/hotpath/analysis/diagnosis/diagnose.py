@@ -7,7 +7,10 @@ import numpy as np
 
 from megatron.hotpath.analysis.diagnosis import (
     balance,
+    experts,
     leaks,
+    recompiles,
+    saves,
     setup_costs,
     spare_memory,
     stalls,
@@ -138,6 +141,7 @@ def diagnose(run: Run, calls: Sequence[Candidate] = ()) -> Diagnosis:
     run = replace(
         run, short_of={*run.short_of, *(each.memory for each in leaking if each.ends_the_job)}
     )
+    run = recompiles.without_side_effects(run)
     model, thresholds = StepModel(run), Thresholds.of(run)
     ledger = _Ledger(model, thresholds)
     pipeline = PipelineAnalysis(model) if model.pipelined else None
@@ -145,6 +149,7 @@ def diagnose(run: Run, calls: Sequence[Candidate] = ()) -> Diagnosis:
     for candidate in calls:
         ledger.charge(candidate, ledger.remove(candidate))
     on_calls_ms = sum(ledger.budget.values())
+    _fix_counted_causes(ledger)
     _fix_rank_causes(ledger, run.coupled)
     # Look for a single slow step now: evening out the work would also remove one rank's outlier.
     once = one_slow_step(model, ledger.work, ledger.step_ms, thresholds)
@@ -154,7 +159,7 @@ def diagnose(run: Run, calls: Sequence[Candidate] = ()) -> Diagnosis:
         change_ms = float(np.quantile(abs(np.diff(run.in_each_step(ledger.step_ms))), 0.25))
         thresholds = replace(thresholds, burst=max(thresholds.burst, 10 * change_ms))
     job_wide = JobWideCauses(model, ledger.work, ledger.step_ms, thresholds)
-    for candidate in (*job_wide.candidates(), stalls.saves(run, thresholds)):
+    for candidate in (*job_wide.candidates(), saves.candidate(run, thresholds)):
         assert isinstance(candidate.fix, np.ndarray)
         costly = run.per_step(candidate.fix) >= thresholds.cost
         ledger.charge(candidate, candidate.fix, finding=candidate.certain or costly)
@@ -182,6 +187,16 @@ def diagnose(run: Run, calls: Sequence[Candidate] = ()) -> Diagnosis:
         pipeline.summary(predictions) if pipeline else None,
         leaking,
     )
+
+
+def _fix_counted_causes(ledger: _Ledger) -> None:
+    """Remove compiles and the experts' uneven load, which explain why a rank is late."""
+    if compiles := recompiles.find(ledger.model, ledger.thresholds):
+        ledger.charge(
+            compiles.candidate, ledger.remove(compiles.candidate), finding=compiles.recurs
+        )
+    if load := experts.imbalance(ledger.model, ledger.work, ledger.thresholds):
+        ledger.charge(load, ledger.remove(load))
 
 
 def _fix_rank_causes(ledger: _Ledger, coupled: bool) -> None:

@@ -20,6 +20,7 @@ class Goodput:
     evaluation: float = 0
     between_attempts: float = 0
     repeated_steps: float = 0  # steps that a later attempt ran again
+    skipped_updates: float = 0  # steps that made no update
     other: float = 0  # between steps, such as writing a profile
 
     @property
@@ -63,6 +64,8 @@ def _add_steps(found: Goodput, part: RankAttempt, redone_from: float) -> None:
     found.start_up += float((ordinary - useful).sum())
     found.saves += float(saves.sum())
     found.evaluation += float(evaluation.sum())
-    found.training += float(useful[numbers < redone_from].sum())
-    found.repeated_steps += float(useful[numbers >= redone_from].sum())
+    kept, skipped = numbers < redone_from, steps.skipped_updates > 0
+    found.training += float(useful[kept & ~skipped].sum())
+    found.skipped_updates += float(useful[kept & skipped].sum())
+    found.repeated_steps += float(useful[~kept].sum())
     found.other += max(0, part.last_time - part.start.time - float(seconds.sum()))

@@ -1,19 +1,21 @@
 """The result of `hotpath report`: a recorded run's verdict, findings and figures."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from megatron.hotpath.analysis import hangs
+from megatron.hotpath.analysis.diagnosis import skipped_updates, slow_start
 from megatron.hotpath.analysis.diagnosis.diagnose import Budget, Diagnosis, diagnose
 from megatron.hotpath.analysis.diagnosis.leaks import Leak
 from megatron.hotpath.analysis.failures import explain
 from megatron.hotpath.analysis.failures.failure import Failure
-from megatron.hotpath.analysis.figures import memory
+from megatron.hotpath.analysis.figures import memory, parts
 from megatron.hotpath.analysis.figures.goodput import Goodput, goodput
 from megatron.hotpath.analysis.figures.memory import AttemptMemory, Memory, MemoryByStep
+from megatron.hotpath.analysis.figures.parts import PartSummary
 from megatron.hotpath.analysis.figures.phases import (
     OutlierStep,
     PhaseSummary,
@@ -26,9 +28,11 @@ from megatron.hotpath.analysis.figures.throughput import Throughput, throughput
 from megatron.hotpath.analysis.findings import Finding
 from megatron.hotpath.analysis.grids import Grid, Series
 from megatron.hotpath.analysis.model.predictions import PipelineSummary
+from megatron.hotpath.analysis.sources.records.rank_file import ALL_STEPS
 from megatron.hotpath.analysis.sources.records.reader import load_run
 from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.base.errors import UsageError
+from megatron.hotpath.base.text import name_numbers
 from megatron.hotpath.liveness import pulses, verdict
 from megatron.hotpath.liveness.culprits import JobStatus
 
@@ -91,6 +95,8 @@ class RunFigures:
     pipeline: PipelineSummary | None
     throughput: Throughput
     goodput: Goodput
+    start_up: dict[str, PartSummary]  # of the latest attempt
+    save: dict[str, PartSummary]  # of the mean save
     memory: list[Memory]
     memory_by_attempt: list[AttemptMemory]
     memory_by_step: MemoryByStep
@@ -109,7 +115,7 @@ class RunFigures:
 class ReportResult:
     directory: Path
     verdict: ReportVerdict
-    findings: list[Finding]  # a hang first, then leaks, and then the costliest
+    findings: list[Finding]  # a hang first, then skipped updates, leaks, and the costliest
     warnings: list[str]
     figures: RunFigures | None  # None if the job was interrupted before its first step ended
     interruption: WatchedJob | None = None
@@ -140,7 +146,9 @@ def analyze_record(
         if watched and watched.failure and watched.failure.kind in _MEMORY_OF:
             run = replace(run, short_of={_MEMORY_OF[watched.failure.kind]})
         end = None if watched else _unexplained_end(run)
-        result = _judge_steps(run, end, peak_tflops, all_attempts=attempt is None)
+        result = _judge_steps(
+            run, window or ALL_STEPS, end, peak_tflops, all_attempts=attempt is None
+        )
     if watched and _is_interrupted(watched):
         result = _with_interruption(result, watched)
     if "host_sync" in fail_on:
@@ -181,9 +189,10 @@ def _unexplained_end(run: Run) -> RecordEnd | None:
 
 
 def _judge_steps(
-    run: Run, end: RecordEnd | None, peak_tflops: float | None, *, all_attempts: bool
+    run: Run, window: range, end: RecordEnd | None, peak_tflops: float | None, *, all_attempts: bool
 ) -> ReportResult:
-    diagnosis, places = diagnose(run), slow_places(run)
+    start_up, places = parts.of_start_up(run), slow_places(run)
+    diagnosis = _beyond_step_times(diagnose(run), run, start_up, window)
     recurring = [place for place in places if len(place.steps) > 1]
     figures = RunFigures(
         ranks=run.ranks,
@@ -197,6 +206,8 @@ def _judge_steps(
         pipeline=diagnosis.pipeline,
         throughput=throughput(run, peak_tflops),
         goodput=goodput(run, all_attempts=all_attempts),
+        start_up=start_up.summary(),
+        save=parts.of_a_save(run).summary(),
         memory=memory.by_rank(run),
         memory_by_attempt=memory.by_attempt(run),
         memory_by_step=memory.by_step(run),
@@ -220,6 +231,26 @@ def _judge_steps(
         figures,
         recurring_place=recurring[0] if recurring else None,
     )
+
+
+def _beyond_step_times(
+    diagnosis: Diagnosis, run: Run, start_up: parts.Parts, window: range
+) -> Diagnosis:
+    """Add the findings and warnings that do not show in the length of a step."""
+    findings = [
+        *skipped_updates.find(run, window),
+        *diagnosis.findings,
+        *slow_start.find(run, start_up, window),
+    ]
+    warnings = [*_bad_tokens(run), *skipped_updates.warnings(run), *diagnosis.warnings]
+    return replace(diagnosis, findings=findings, warnings=warnings)
+
+
+def _bad_tokens(run: Run) -> Iterator[str]:
+    ranks = (part for attempt in run.shown for part in attempt.parts)
+    if seen := {part.start.rank: note for part in ranks if (note := part.notes.bad_tokens)}:
+        first = min(seen.values(), key=lambda note: note.step)
+        yield f"{first.warning} Seen on {name_numbers('rank', seen)}."
 
 
 def _verdict(

@@ -53,6 +53,8 @@ def describe(result: ReportResult, options: Options | None = None) -> Document:
         memory.by_rank(figures.memory),
         memory.by_attempt(figures.memory_by_attempt),
         tables.clock_time(figures.goodput),
+        tables.parts("Start-up, in parts", figures.start_up),
+        tables.parts("The mean save, in parts", figures.save),
         tables.attempts(figures.attempts),
     ]
     return replace(
@@ -96,6 +98,8 @@ def _json(result: ReportResult) -> dict[str, Any]:
         **vars(figures.throughput),
         "goodput": figures.goodput.share,
         "seconds": figures.goodput,
+        "start_up": figures.start_up,
+        "save": figures.save,
         "memory": figures.memory,
         "memory_by_attempt": figures.memory_by_attempt,
         "memory_growth": figures.leaks,

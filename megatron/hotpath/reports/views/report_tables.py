@@ -1,9 +1,10 @@
 """The tables that only `hotpath report` shows."""
 
 import datetime
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from megatron.hotpath.analysis.figures.goodput import Goodput
+from megatron.hotpath.analysis.figures.parts import PartSummary
 from megatron.hotpath.analysis.figures.phases import OutlierStep
 from megatron.hotpath.analysis.figures.slow_places import SlowPlace
 from megatron.hotpath.analysis.results.report import AttemptSummary, RunFigures
@@ -72,6 +73,23 @@ def clock_time(goodput: Goodput) -> Table:
         "Time on the clock, from the first launch to the last step",
         ["", "Seconds", "%"],
         [[names[key], float(s), round(100 * s / whole)] for key, s in seconds.items() if s > 0],
+    )
+
+
+def parts(title: str, summaries: Mapping[str, PartSummary]) -> Table:
+    return Table(
+        title,
+        ["Part", "Seconds", "Waiting", "Slowest rank", "Its own seconds"],
+        [
+            [
+                name.replace("_", " "),
+                p.seconds,
+                p.wait_seconds,
+                p.slowest_rank,
+                p.slowest_rank_seconds,
+            ]
+            for name, p in summaries.items()
+        ],
     )
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron.hotpath.analysis.grids import Numbers
+from megatron.hotpath.analysis.sources.records.notes import Notes
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.base.redaction import without_credentials
 from megatron.hotpath.formats.phases import OCCASIONAL, PHASES
@@ -25,6 +26,7 @@ from megatron.hotpath.formats.record import (
     FORMAT,
     Amount,
     Amounts,
+    Note,
     Start,
     Step,
 )
@@ -41,7 +43,7 @@ _ROUNDING_US = 1000
 _MOST_STAGES = 1024
 _LAST_SECOND = 2**35  # a Unix time in the year 3058; a later time is damaged
 
-_decode = msgspec.json.Decoder(Start | Step).decode
+_decode = msgspec.json.Decoder(Start | Step | Note).decode
 
 
 class _Versioned(msgspec.Struct):
@@ -99,6 +101,8 @@ class RankAttempt:
     # The counts of its first and its latest step, whichever steps the user chose.
     first_counts: Sequence[int] = ()
     last_counts: Sequence[int] = ()
+    first_times: Sequence[tuple[int, int]] = ()  # of its first step: each phase's time and wait
+    notes: Notes = field(default_factory=Notes)
 
     def first_count(self, name: str) -> int:
         return dict(zip(self.start.counts, self.first_counts, strict=False)).get(name, 0)
@@ -170,7 +174,9 @@ def read_rank_file(path: Path, wanted: Wanted) -> RankFile:
                     steps_of[id(result.parts[-1])] = wanted.of(entry)
             elif valid := bool(result.parts):
                 part = _owner(entry, result.parts)
-                if valid := _add(entry, part, entry.step in steps_of[id(part)], wanted.brief):
+                if not isinstance(entry, Step):
+                    part.notes.add(entry, wanted.window)
+                elif valid := _add(entry, part, entry.step in steps_of[id(part)], wanted.brief):
                     skimmed_counts.pop(id(part), None)
             result.damaged_lines += not valid
     for part in result.parts:
@@ -209,7 +215,7 @@ def _begin(start: Start, file: RankFile) -> bool:
     return valid
 
 
-def _owner(step: Step | _Outline, parts: list[RankAttempt]) -> RankAttempt:
+def _owner(step: Step | _Outline | Note, parts: list[RankAttempt]) -> RankAttempt:
     """Return the attempt that wrote `step`: the latest, unless two jobs share this file."""
     last = parts[-1]
     if len(parts) == 1:
@@ -235,6 +241,7 @@ def _add(step: Step, part: RankAttempt, has_row: bool, brief: bool) -> bool:
     if len(step.counts) != len(start.counts) or not 0 <= step.time < _LAST_SECOND:
         return False
     _count(step, part)
+    part.first_times = part.first_times or tuple(zip(spent, wait, strict=True))
     part.first_counts, part.last_counts = part.first_counts or step.counts, step.counts
     if not has_row:
         return True
@@ -263,7 +270,7 @@ def _brief_row(start: Start, spent: Amounts, counts: Amounts) -> bytes:
     return array("f", [sum(spent) - sum(occasional), *occasional, *counted]).tobytes()
 
 
-def _salvage(line: bytes, result: RankFile) -> Start | Step | None:
+def _salvage(line: bytes, result: RankFile) -> Start | Step | Note | None:
     """Decode a line after stripping its padding, or else count it as damaged or cut."""
     # A network file system fills the hole that a crashed client leaves with zeros.
     text = line.removeprefix(codecs.BOM_UTF8).strip(b"\0 \t\r\n")
@@ -272,7 +279,7 @@ def _salvage(line: bytes, result: RankFile) -> Start | Step | None:
     with suppress(ValueError, RecursionError):  # only a start line has a version
         _refuse_newer(msgspec.json.decode(text, type=_Versioned).format, result.path)
     try:
-        entry: Start | Step = _decode(text)
+        entry: Start | Step | Note = _decode(text)
         return entry
     except (ValueError, RecursionError):
         if line.endswith(b"\n") or len(line) == _MAX_LINE:

@@ -76,7 +76,7 @@ def _note(recorder: "Recorder", code: CodeType | None, phase: str, us: int) -> N
 
 def _latest_reason(code: CodeType) -> str:
     """Return the first line of torch's reason for the compile that has just ended."""
-    history = getattr(sys.modules["torch._dynamo.utils"], "get_compilation_metrics", list)()
+    history = sys.modules["torch._dynamo.utils"].get_compilation_metrics()
     if not history or getattr(history[-1], "co_name", None) not in (None, code.co_name):
         return ""
     return str(getattr(history[-1], "recompile_reason", None) or "").partition("\n")[0]

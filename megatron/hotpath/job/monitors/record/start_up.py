@@ -110,7 +110,7 @@ def _in_part(part: str, call: Call) -> contextlib.AbstractContextManager[None] |
 
 
 def swaps(loop: Loop) -> Iterator[Swap]:
-    """Yield the hooks for a loop's start-up. The time of a function that a fork lacks is `other`."""
+    """Yield the hooks for a loop's start-up. A part that a fork lacks counts as `other`."""
     named = loop.functions
     if not named.initialize:
         return

@@ -141,10 +141,10 @@ def test_a_copy_made_on_windows_reads_the_same(tmp_path):
     assert (run.total_ms == before).all()
 
 
-@pytest.mark.parametrize("line", [None, b'{"format": 3, "unheard_of": true}\n'])
+@pytest.mark.parametrize("line", [None, b'{"format": 4, "unheard_of": true}\n'])
 def test_a_newer_format_is_refused(tmp_path, line):
-    edit(write(tmp_path) / "rank-00001.jsonl", lambda b: line or b.replace(b'at":2', b'at":3'))
-    with pytest.raises(UsageError, match=r"format 3.*upgrade"):
+    edit(write(tmp_path) / "rank-00001.jsonl", lambda b: line or b.replace(b'at":3', b'at":4'))
+    with pytest.raises(UsageError, match=r"format 4.*upgrade"):
         load_run(tmp_path)
 
 

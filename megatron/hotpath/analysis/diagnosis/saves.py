@@ -1,0 +1,100 @@
+"""Finds the time that training stood still for checkpoints, and the ranks that the rest waited for.
+
+A save ends with a barrier, so it takes equally long on all ranks. What differs is their own time.
+"""
+
+import numpy as np
+
+from megatron.hotpath.analysis.diagnosis import spare_memory
+from megatron.hotpath.analysis.diagnosis.candidates import (
+    Candidate,
+    name_rank,
+    name_steps,
+    ranks_of,
+)
+from megatron.hotpath.analysis.diagnosis.thresholds import Thresholds
+from megatron.hotpath.analysis.figures import parts
+from megatron.hotpath.analysis.grids import Mask, Series, max_over_ranks, mean
+from megatron.hotpath.analysis.sources.run import Run
+from megatron.hotpath.base.text import name_numbers
+from megatron.hotpath.formats.advice import ASYNC_SAVE
+
+_FIRST_FORMAT_WITH_WAITS = 3
+_DOING = {
+    "state": "collecting its state",
+    "write": "writing",
+    "finish": "finishing an asynchronous save",
+    "other": "on the rest, such as planning and copying",
+}
+
+
+def candidate(run: Run, thresholds: Thresholds) -> Candidate:
+    """Return the candidate for the time that training stood still for checkpoints."""
+    saving = run.phase_ms["checkpoint"]
+    by_step = max_over_ranks(saving)
+    long_enough = by_step >= thresholds.cost
+    evidence = (
+        f"Training stood still for a checkpoint {name_steps(run, long_enough)}, "
+        f"for {_lengths(by_step[long_enough])} ms."
+    )
+    rows, few = (saving >= thresholds.cost).any(axis=1), False
+    if run.starts[0].format < _FIRST_FORMAT_WITH_WAITS:
+        if len(rows) > 1:
+            evidence += " A record of this format cannot tell which ranks wrote and which waited."
+    elif not run.traced and long_enough.any():
+        own = run.total(np.where(long_enough, run.own_ms("checkpoint"), 0))
+        whole = run.total(np.where(long_enough, saving, 0))
+        if not run.has_all_ranks and own.max() < whole.max() / 2:
+            rows = np.zeros_like(rows)
+            evidence += " These ranks mostly waited, for a rank whose record is missing."
+        else:
+            rows = own >= own.max() / 2
+            few = not rows.all()
+            evidence += _describe_parts(run, int(own.argmax()), rows)
+    return Candidate(
+        "checkpoint", ranks_of(run, rows), evidence, _advice(run, few), mean(saving, axis=0)
+    )
+
+
+def _lengths(ms: Series) -> str:
+    if len(ms) > 4:
+        return f"{ms.min():,.0f} to {ms.max():,.0f}"
+    took = [f"{each:,.0f}" for each in ms]
+    return " and ".join(filter(None, [", ".join(took[:-1]), *took[-1:]]))
+
+
+def _describe_parts(run: Run, top: int, rows: Mask) -> str:
+    """Return where the slowest rank's mean save went, and how long the other ranks waited."""
+    save = parts.of_a_save(run)
+    if not save.own:
+        return ""
+    ms = {words: 1000 * save.own[part][top] for part, words in _DOING.items()}
+    spent = [
+        f"{each:,.0f} ms {words}"
+        for words, each in sorted(ms.items(), key=lambda item: -item[1])
+        if each >= sum(ms.values()) / 20
+    ]
+    text = f" For each save, {name_rank(run, top).replace('Rank', 'rank', 1)} spent "
+    text += f"{', '.join(spent)}."
+    if not rows.all():
+        waiting = name_numbers("rank", ranks_of(run, ~rows)).capitalize()
+        text += f" {waiting} waited {1000 * save.waits['waiting'][~rows].mean():,.0f} ms."
+    return text
+
+
+def _advice(run: Run, few_ranks_work: bool) -> str:
+    settings = run.shown[-1].start.settings if run.shown else {}
+    first = ""
+    if few_ranks_work:
+        first = "Look at the slow rank's path to the storage, and not at the ranks that wait. "
+    in_one_piece = settings.get("ckpt_format") == "torch"
+    if in_one_piece and few_ranks_work:
+        first = "In this format one data-parallel rank writes for all. "
+    advice = f"{first}Use a longer --save-interval, or faster storage for --save."
+    if in_one_piece:  # Megatron cannot save that format asynchronously
+        return f"{advice} With --ckpt-format torch_dist, the ranks share the writing."
+    if settings.get("async_save"):
+        return f"{advice} An asynchronous save still stops training to plan and to copy."
+    if not spare_memory.on_hosts(run):
+        return f"{advice} The host has no memory for the copy that an asynchronous save keeps."
+    return f"{advice} Or write in the background, with {ASYNC_SAVE}."
