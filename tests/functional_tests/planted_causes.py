@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from unittest import mock
 
 from megatron import hotpath
 
@@ -28,9 +29,12 @@ def slowly(function, seconds):
     return slow
 
 
-@torch.compile(backend="aot_eager", dynamic=False)
 def padded(rows, length):
     return torch.nn.functional.pad(rows, (0, length)).cumsum(0).sin()
+
+
+with mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="0"):  # the CPU mode turns it off
+    padded = torch.compile(padded, backend="aot_eager", dynamic=False)
 
 
 def leaning(gating):

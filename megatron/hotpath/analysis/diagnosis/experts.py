@@ -14,6 +14,7 @@ from megatron.hotpath.analysis.diagnosis.candidates import Candidate, name_rank,
 from megatron.hotpath.analysis.diagnosis.thresholds import MIN_RECURRENCES, Thresholds
 from megatron.hotpath.analysis.grids import (
     Grid,
+    Series,
     max_over_ranks,
     mean,
     peer_baseline,
@@ -33,6 +34,7 @@ _SLACK = 0.35  # the share by which a rank's time may stray from what its tokens
 
 class _Excess(NamedTuple):
     ms: Grid  # what each rank would gain with the mean load. It is negative for an idle rank
+    by_rank: Series  # each rank's blame
     evidence: str
 
 
@@ -55,10 +57,9 @@ def imbalance(model: StepModel, work: Work, thresholds: Thresholds) -> Candidate
     shown = [((work.ms[p] - peer_mean(work.ms[p], groups)) * excess.ms).sum() for p in _PASSES]
     weights = np.clip(shown, 0, None) if max(shown) > 0 else [work.ms[p].sum() for p in _PASSES]
     saved = {p: excess.ms * float(w / sum(weights)) for p, w in zip(_PASSES, weights, strict=True)}
-    by_rank = run.per_step_by_rank(excess.ms.clip(0))
     return Candidate(
         "expert_imbalance",
-        ranks_of(run, by_rank >= by_rank.max() / 2),
+        ranks_of(run, excess.by_rank >= excess.by_rank.max() / 2),
         excess.evidence,
         _advice(run),
         Fix(saved),
@@ -85,7 +86,8 @@ def _from_tokens(
             slopes.append(slope)
     if slope := next((min(each, most) for each in slopes if 0 < each <= 1.5 * most), 0):
         ms: Grid = slope * extra
-        ms += (behind - ms).clip(-_SLACK * abs(ms), _SLACK * abs(ms))
+        stray = behind - ms - peer_baseline(behind - ms, groups, 0.5)
+        ms += stray.clip(-_SLACK * abs(ms), _SLACK * abs(ms))
     elif run.on_device:
         # Until its waits have been sampled, a whole group is as slow as its most loaded member.
         peak = peer_baseline(extra, groups, 1.0)
@@ -98,14 +100,15 @@ def _from_tokens(
         ms = min(slope, most) * peak
     else:
         return None
-    top = int(run.per_step_by_rank(ms.clip(0) * (extra > 0)).argmax())
+    by_rank = run.per_step_by_rank(extra.clip(0))
+    top = int(by_rank.argmax())
     ratio = run.in_each_step(np.where(fair[top] > 0, tokens[top] / np.fmax(fair[top], 1), np.nan))
     evidence = (
         f"{name_rank(run, top)} holds experts that got {mean(ratio, axis=0):.2f} times the mean of "
         f"its expert group's tokens, and up to {np.fmax.reduce(ratio):.2f} times. The others wait "
-        "for it. No node is at fault."
+        "for it, and would for any node in its place."
     )
-    return _Excess(ms, evidence)
+    return _Excess(ms, by_rank, evidence)
 
 
 def _slope_over_steps(tokens: Grid, ms: Grid) -> float:
@@ -143,6 +146,7 @@ def _from_times(
     ms[rows] = behind[rows] * since
     return _Excess(
         ms,
+        run.per_step_by_rank(ms.clip(0)),
         f"{name_rank(run, top)} came to work {change[rows.index(top)]:,.0f} ms longer in a step, "
         f"while others of its expert group worked {shed:,.0f} ms less. So tokens have moved to its "
         "experts, though a record of this format does not count them.",

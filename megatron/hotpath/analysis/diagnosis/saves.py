@@ -20,6 +20,7 @@ from megatron.hotpath.base.text import name_numbers
 from megatron.hotpath.formats.advice import ASYNC_SAVE
 
 _FIRST_FORMAT_WITH_WAITS = 3
+_NEARLY_SLOWEST = 2 / 3  # a rank is at fault too if it works this share of the slowest rank's time
 _DOING = {
     "state": "collecting its state",
     "write": "writing",
@@ -37,7 +38,7 @@ def candidate(run: Run, thresholds: Thresholds) -> Candidate:
         f"Training stood still for a checkpoint {name_steps(run, long_enough)}, "
         f"for {_lengths(by_step[long_enough])} ms."
     )
-    rows, few = (saving >= thresholds.cost).any(axis=1), False
+    rows, writers_hold_up = (saving >= thresholds.cost).any(axis=1), False
     if run.starts[0].format < _FIRST_FORMAT_WITH_WAITS:
         if len(rows) > 1:
             evidence += " A record of this format cannot tell which ranks wrote and which waited."
@@ -48,12 +49,14 @@ def candidate(run: Run, thresholds: Thresholds) -> Candidate:
             rows = np.zeros_like(rows)
             evidence += " These ranks mostly waited, for a rank whose record is missing."
         else:
-            rows = own >= own.max() / 2
-            few = not rows.all()
-            evidence += _describe_parts(run, int(own.argmax()), rows)
-    return Candidate(
-        "checkpoint", ranks_of(run, rows), evidence, _advice(run, few), mean(saving, axis=0)
-    )
+            rows, top = own >= _NEARLY_SLOWEST * own.max(), int(own.argmax())
+            if (save := parts.of_a_save(run)).own:
+                evidence += _describe_parts(run, save, top, rows)
+                on_storage = save.own["write"][top] + save.own["finish"][top]
+                whole_save = sum(seconds[top] for seconds in save.own.values())
+                writers_hold_up = not rows.all() and on_storage >= whole_save / 2
+    advice = _advice(run, writers_hold_up)
+    return Candidate("checkpoint", ranks_of(run, rows), evidence, advice, mean(saving, axis=0))
 
 
 def _lengths(ms: Series) -> str:
@@ -63,36 +66,29 @@ def _lengths(ms: Series) -> str:
     return " and ".join(filter(None, [", ".join(took[:-1]), *took[-1:]]))
 
 
-def _describe_parts(run: Run, top: int, rows: Mask) -> str:
+def _describe_parts(run: Run, save: parts.Parts, top: int, rows: Mask) -> str:
     """Return where the slowest rank's mean save went, and how long the other ranks waited."""
-    save = parts.of_a_save(run)
-    if not save.own:
-        return ""
     ms = {words: 1000 * save.own[part][top] for part, words in _DOING.items()}
     spent = [
         f"{each:,.0f} ms {words}"
         for words, each in sorted(ms.items(), key=lambda item: -item[1])
         if each >= sum(ms.values()) / 20
     ]
-    text = f" For each save, {name_rank(run, top).replace('Rank', 'rank', 1)} spent "
-    text += f"{', '.join(spent)}."
+    text = f" {name_rank(run, top)} took longest, with this in each save: {'; '.join(spent)}."
     if not rows.all():
         waiting = name_numbers("rank", ranks_of(run, ~rows)).capitalize()
         text += f" {waiting} waited {1000 * save.waits['waiting'][~rows].mean():,.0f} ms."
     return text
 
 
-def _advice(run: Run, few_ranks_work: bool) -> str:
+def _advice(run: Run, writers_hold_up: bool) -> str:
     settings = run.shown[-1].start.settings if run.shown else {}
     first = ""
-    if few_ranks_work:
+    if writers_hold_up:
         first = "Look at the slow rank's path to the storage, and not at the ranks that wait. "
-    in_one_piece = settings.get("ckpt_format") == "torch"
-    if in_one_piece and few_ranks_work:
-        first = "In this format one data-parallel rank writes for all. "
     advice = f"{first}Use a longer --save-interval, or faster storage for --save."
-    if in_one_piece:  # Megatron cannot save that format asynchronously
-        return f"{advice} With --ckpt-format torch_dist, the ranks share the writing."
+    if settings.get("ckpt_format") == "torch":  # Megatron cannot save that format asynchronously
+        return f"{advice} With --ckpt-format torch_dist, data-parallel ranks share the writing."
     if settings.get("async_save"):
         return f"{advice} An asynchronous save still stops training to plan and to copy."
     if not spare_memory.on_hosts(run):
