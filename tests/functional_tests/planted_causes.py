@@ -17,7 +17,7 @@ from tests.step_number import step  # noqa: E402
 RANK = int(os.environ["RANK"])
 PLANTS = {name for name, ranks in json.loads(os.environ["PLANTS"]).items() if RANK in ranks}
 FROM_STEP = 5
-INDEX_SECONDS, WRITE_SECONDS, TOKEN_SECONDS, SLOW_RANK_SECONDS = 17, 0.7, 0.0005, 0.3
+INDEX_SECONDS, WRITE_SECONDS, TOKEN_SECONDS, SLOW_RANK_SECONDS = 17, 1.0, 0.0005, 0.3
 BAD_ID = 50_000
 
 
@@ -89,12 +89,13 @@ def plant_in_the_data():
     GPTDataset.__getitem__ = get_item
 
 
+if "slow_disk" in PLANTS:  # the worker of an asynchronous save imports this file too
+    os.fsync = slowly(os.fsync, WRITE_SECONDS)
+
 if __name__ == "__main__":
     build_datasets.is_distributed = True
     pretraining.forward_step, pretraining.build_datasets = forward_step, build_datasets
     plant_in_the_data()
-    if "slow_disk" in PLANTS:
-        os.fsync = slowly(os.fsync, WRITE_SECONDS)
     if "slow_torch_save" in PLANTS:
-        torch.serialization._save = slowly(torch.serialization._save, 2 * WRITE_SECONDS)
+        torch.serialization._save = slowly(torch.serialization._save, 1.5 * WRITE_SECONDS)
     main()

@@ -10,7 +10,7 @@ import pytest
 
 from megatron.hotpath.analysis.sources.records.reader import load_run
 from megatron.hotpath.commands import main
-from tests import bridge, jobs, production, simgpu, venvs
+from tests import bridge, causes, jobs, production, simgpu, venvs
 from tests.gpu_tests import gpu
 from tests.printed import audit, tables
 
@@ -96,6 +96,15 @@ def test_the_report_names_the_straggler(patched, capsys):
     assert main(["report", str(patched.folder / "tb"), "--steps", "3-8", "--json"]) == 0
     first = json.loads(capsys.readouterr().out)["findings"][0]
     assert (first["cause"], first["ranks"]) == ("straggler", [1])
+    result = causes.report(patched.folder / "tb")
+    assert result["start_up"].keys() >= {
+        "imports",
+        "rendezvous",
+        "kernels",
+        "model",
+        "dataset_index",
+    }
+    assert result["save"].keys() >= {"state", "write"} and not result["seconds"]["skipped_updates"]
     record = load_run(patched.folder / "tb")
     assert (record.counts["tokens"] > 0).all() and (record.counts["mega_operations"] > 0).all()
     for phase, step in (("checkpoint", 9), ("evaluation", 12)):

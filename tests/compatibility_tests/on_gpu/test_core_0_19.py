@@ -3,12 +3,15 @@
 import json
 import re
 
+import pytest
+
 from megatron.hotpath.formats import advice
-from tests import jobs
+from tests import causes, jobs
 from tests.gpu_tests import gpu, test_production
 from tests.printed import audit
 
 FLAGS = [*jobs.SMALL, "--log-interval", 100]
+ASYNC = ["--async-save", "--use-persistent-ckpt-worker", "--async-strategy", "mcore"]
 
 
 def test_an_asynchronous_save_completes_and_the_audit_explains_its_waits(tmp_path):
@@ -25,6 +28,17 @@ def test_an_asynchronous_save_completes_and_the_audit_explains_its_waits(tmp_pat
     load = ["--load", patched.folder / "saved", "--ckpt-step", 3, "--train-iters", 5, *gpu.STOCK]
     resumed = gpu.probe(tmp_path / "resumed", *FLAGS, *load, core_version="0.19.2")
     assert jobs.numbers(resumed) == [steps[3:] for steps in jobs.numbers(stock)]
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_slow_disk_is_blamed_on_its_rank(tmp_path, asynchronous):
+    flags = ["--bf16", *causes.SAVES, *ASYNC * asynchronous]
+    options = {"run": gpu.run, "ranks": 2, "core_version": "0.19.2"}
+    found = causes.train(tmp_path, {"slow_disk": [0]}, *flags, **options).report["found"]
+    assert (
+        found["checkpoint"]["ranks"] == [0] and "Rank 1 waited" in found["checkpoint"]["evidence"]
+    )
+    assert ("--async-save" in found["checkpoint"]["advice"]) != asynchronous
 
 
 def test_the_production_flags_with_experts_that_have_an_optimizer_of_their_own(tmp_path):

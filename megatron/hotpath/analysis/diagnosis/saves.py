@@ -20,7 +20,6 @@ from megatron.hotpath.base.text import name_numbers
 from megatron.hotpath.formats.advice import ASYNC_SAVE
 
 _FIRST_FORMAT_WITH_WAITS = 3
-_NEARLY_SLOWEST = 2 / 3  # a rank is at fault too if it works this share of the slowest rank's time
 _DOING = {
     "state": "collecting its state",
     "write": "writing",
@@ -49,14 +48,26 @@ def candidate(run: Run, thresholds: Thresholds) -> Candidate:
             rows = np.zeros_like(rows)
             evidence += " These ranks mostly waited, for a rank whose record is missing."
         else:
-            rows, top = own >= _NEARLY_SLOWEST * own.max(), int(own.argmax())
-            if (save := parts.of_a_save(run)).own:
-                evidence += _describe_parts(run, save, top, rows)
-                on_storage = save.own["write"][top] + save.own["finish"][top]
-                whole_save = sum(seconds[top] for seconds in save.own.values())
-                writers_hold_up = not rows.all() and on_storage >= whole_save / 2
+            save = parts.of_a_save(run)
+            # Look at the writing first, because rank 0 also plans for all ranks while they write.
+            writers_hold_up = bool(save.own) and not _slowest(*_on_storage(save)).all()
+            times, least = _on_storage(save) if writers_hold_up else (own, whole.max() / 3)
+            rows = _slowest(times, least)
+            if save.own:
+                evidence += _describe_parts(run, save, int(times.argmax()), rows)
     advice = _advice(run, writers_hold_up)
     return Candidate("checkpoint", ranks_of(run, rows), evidence, advice, mean(saving, axis=0))
+
+
+def _on_storage(save: parts.Parts) -> tuple[Series, float]:
+    """Return each rank's seconds on the storage, and the least difference in them that matters."""
+    return save.own["write"] + save.own["finish"], float(np.max(sum(save.own.values()))) / 5
+
+
+def _slowest(times: Series, least_lead: float) -> Mask:
+    """Mark the ranks that take much longer than the usual rank, or all ranks if none does."""
+    lead = times.max() - np.quantile(times, 0.25, method="lower")
+    return np.asarray((times >= times.max() - lead / 2) | (lead < least_lead))
 
 
 def _lengths(ms: Series) -> str:

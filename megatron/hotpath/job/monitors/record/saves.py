@@ -73,7 +73,8 @@ def _saving(loop: Loop, call: Call) -> Iterator[None]:
         if waits.recorder and Phase.ITERATION in phases.stack:
             parts = _Parts(waits.recorder)
             wrapped.enter_context(parts.timing("state", loop.functions.collect_state))
-            for target in _WRITERS:
+            # An asynchronous save may pickle a writer for its worker, which a wrapper would break.
+            for target in () if loop.setting("checkpoint", "async_save") else _WRITERS:
                 wrapped.enter_context(parts.timing("write", target))
         yield
 
