@@ -51,7 +51,7 @@ def candidate(run: Run, thresholds: Thresholds) -> Candidate:
             save = parts.of_a_save(run)
             # Look at the writing first, because rank 0 also plans for all ranks while they write.
             writers_hold_up = bool(save.own) and not _slowest(*_on_storage(save)).all()
-            times, least = _on_storage(save) if writers_hold_up else (own, whole.max() / 3)
+            times, least = _on_storage(save) if writers_hold_up else (own, float(whole.max()) / 3)
             rows = _slowest(times, least)
             if save.own:
                 evidence += _describe_parts(run, save, int(times.argmax()), rows)
