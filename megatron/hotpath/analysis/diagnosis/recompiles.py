@@ -39,6 +39,9 @@ def without_side_effects(run: Run) -> Run:
     if not (compiled := run.counts["compile_us"] > 0).any():
         return run
     quiet = {name: np.where(compiled, 0, run.counts[name]) for name in _SIDE_EFFECTS}
+    # Queueing for a core is compared between ranks, so keep the share that the other work had.
+    share = run.counts["compile_us"] / 1000 / np.fmax(run.own_ms(), 1e-3)
+    quiet["cpu_wait_us"] = run.counts["cpu_wait_us"] * (1 - share.clip(0, 1))
     return replace(run, counts={**run.counts, **quiet})
 
 
