@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from megatron.hotpath.analysis.sources.records import course
 from megatron.hotpath.analysis.sources.records.rank_file import RankAttempt
-from megatron.hotpath.analysis.sources.records.reader import WARM_UP_STEPS, all_parts_of_first_rank
+from megatron.hotpath.analysis.sources.records.reader import all_parts_of_first_rank
 from megatron.hotpath.analysis.sources.run import Run
-from megatron.hotpath.formats.phases import OCCASIONAL, PHASES
 
 
 @dataclass
@@ -20,6 +20,7 @@ class Goodput:
     evaluation: float = 0
     between_attempts: float = 0
     repeated_steps: float = 0  # steps that a later attempt ran again
+    skipped_updates: float = 0  # steps that made no update
     other: float = 0  # between steps, such as writing a profile
 
     @property
@@ -54,16 +55,17 @@ def goodput(run: Run, *, all_attempts: bool) -> Goodput:
 def _add_steps(found: Goodput, part: RankAttempt, redone_from: float) -> None:
     if not part.steps:
         return
-    numbers = np.array(part.steps)
-    seconds = part.take_rows()[:, : len(PHASES)].astype(np.float64) / 1e6
-    saves, evaluation = (seconds[:, PHASES.index(name)] for name in OCCASIONAL)
-    ordinary = seconds.sum(axis=1) - saves - evaluation
-    warming = numbers < part.start.first_step + WARM_UP_STEPS
+    steps = course.of(part)
+    numbers, warming = steps.steps, steps.warming_up
+    seconds = np.array([steps.ordinary_ms, steps.checkpoint_ms, steps.evaluation_ms], float) / 1000
+    ordinary, saves, evaluation = seconds
     usual = np.median(ordinary[~warming]) if not warming.all() else ordinary.min()
     useful = np.where(warming, np.minimum(ordinary, usual), ordinary)
     found.start_up += float((ordinary - useful).sum())
     found.saves += float(saves.sum())
     found.evaluation += float(evaluation.sum())
-    found.training += float(useful[numbers < redone_from].sum())
-    found.repeated_steps += float(useful[numbers >= redone_from].sum())
+    kept, skipped = numbers < redone_from, steps.skipped_updates > 0
+    found.training += float(useful[kept & ~skipped].sum())
+    found.skipped_updates += float(useful[kept & skipped].sum())
+    found.repeated_steps += float(useful[~kept].sum())
     found.other += max(0, part.last_time - part.start.time - float(seconds.sum()))

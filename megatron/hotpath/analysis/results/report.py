@@ -1,19 +1,21 @@
 """The result of `hotpath report`: a recorded run's verdict, findings and figures."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from megatron.hotpath.analysis import hangs
+from megatron.hotpath.analysis.diagnosis import skipped_updates, slow_start
 from megatron.hotpath.analysis.diagnosis.diagnose import Budget, Diagnosis, diagnose
 from megatron.hotpath.analysis.diagnosis.leaks import Leak
 from megatron.hotpath.analysis.failures import explain
 from megatron.hotpath.analysis.failures.failure import Failure
-from megatron.hotpath.analysis.figures import memory
+from megatron.hotpath.analysis.figures import memory, parts
 from megatron.hotpath.analysis.figures.goodput import Goodput, goodput
 from megatron.hotpath.analysis.figures.memory import AttemptMemory, Memory, MemoryByStep
+from megatron.hotpath.analysis.figures.parts import PartSummary
 from megatron.hotpath.analysis.figures.phases import (
     OutlierStep,
     PhaseSummary,
@@ -24,11 +26,13 @@ from megatron.hotpath.analysis.figures.phases import (
 from megatron.hotpath.analysis.figures.slow_places import SlowPlace, slow_places
 from megatron.hotpath.analysis.figures.throughput import Throughput, throughput
 from megatron.hotpath.analysis.findings import Finding
-from megatron.hotpath.analysis.grids import Grid, Series, overall_mean
+from megatron.hotpath.analysis.grids import Grid, Series
 from megatron.hotpath.analysis.model.predictions import PipelineSummary
+from megatron.hotpath.analysis.sources.records.rank_file import ALL_STEPS
 from megatron.hotpath.analysis.sources.records.reader import load_run
 from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.base.errors import UsageError
+from megatron.hotpath.base.text import name_numbers
 from megatron.hotpath.liveness import pulses, verdict
 from megatron.hotpath.liveness.culprits import JobStatus
 
@@ -82,6 +86,7 @@ class RunFigures:
 
     ranks: Sequence[int]
     steps: Sequence[int]  # the steps that were judged
+    steps_read: Sequence[int]  # of a long run, the sample that stands for `steps`
     warm_up_steps: Sequence[int]
     watched_steps: Sequence[int]  # left out because an audit or a profiler slowed them
     on_device: bool
@@ -90,6 +95,8 @@ class RunFigures:
     pipeline: PipelineSummary | None
     throughput: Throughput
     goodput: Goodput
+    start_up: dict[str, PartSummary]  # of the latest attempt
+    save: dict[str, PartSummary]  # of the mean save
     memory: list[Memory]
     memory_by_attempt: list[AttemptMemory]
     memory_by_step: MemoryByStep
@@ -101,14 +108,14 @@ class RunFigures:
     attempts: list[AttemptSummary]
     unexplained_end: RecordEnd | None
     phase_ms_by_step: dict[str, Series]
-    own_ms: Grid
+    own_ms: Grid  # by rank and step read
 
 
 @dataclass(frozen=True)
 class ReportResult:
     directory: Path
     verdict: ReportVerdict
-    findings: list[Finding]  # a hang first, then leaks, and then the costliest
+    findings: list[Finding]  # a hang first, then skipped updates, leaks, and the costliest
     warnings: list[str]
     figures: RunFigures | None  # None if the job was interrupted before its first step ended
     interruption: WatchedJob | None = None
@@ -139,7 +146,9 @@ def analyze_record(
         if watched and watched.failure and watched.failure.kind in _MEMORY_OF:
             run = replace(run, short_of={_MEMORY_OF[watched.failure.kind]})
         end = None if watched else _unexplained_end(run)
-        result = _judge_steps(run, end, peak_tflops, all_attempts=attempt is None)
+        result = _judge_steps(
+            run, window or ALL_STEPS, end, peak_tflops, all_attempts=attempt is None
+        )
     if watched and _is_interrupted(watched):
         result = _with_interruption(result, watched)
     if "host_sync" in fail_on:
@@ -173,20 +182,22 @@ def _with_interruption(result: ReportResult, job: WatchedJob) -> ReportResult:
 def _unexplained_end(run: Run) -> RecordEnd | None:
     """Return where the record ends, unless the job finished or went on past the chosen steps."""
     last = run.shown[-1]
-    goes_on = last.last_step > max([run.steps[-1], *run.warm_up, *run.watched])
+    goes_on = last.last_step > max([run.all_steps[-1], *run.warm_up, *run.watched])
     if goes_on or last.last_step == last.start.settings.get("train_iters"):
         return None
     return RecordEnd(last.last_step, max(part.last_time for part in last.parts))
 
 
 def _judge_steps(
-    run: Run, end: RecordEnd | None, peak_tflops: float | None, *, all_attempts: bool
+    run: Run, window: range, end: RecordEnd | None, peak_tflops: float | None, *, all_attempts: bool
 ) -> ReportResult:
-    diagnosis, places = diagnose(run), slow_places(run)
+    start_up, places = parts.of_start_up(run), slow_places(run)
+    diagnosis = _beyond_step_times(diagnose(run), run, start_up, window)
     recurring = [place for place in places if len(place.steps) > 1]
     figures = RunFigures(
         ranks=run.ranks,
-        steps=run.steps,
+        steps=run.all_steps,
+        steps_read=run.steps,
         warm_up_steps=run.warm_up,
         watched_steps=run.watched,
         on_device=run.on_device,
@@ -195,13 +206,15 @@ def _judge_steps(
         pipeline=diagnosis.pipeline,
         throughput=throughput(run, peak_tflops),
         goodput=goodput(run, all_attempts=all_attempts),
+        start_up=start_up.summary(),
+        save=parts.of_a_save(run).summary(),
         memory=memory.by_rank(run),
         memory_by_attempt=memory.by_attempt(run),
         memory_by_step=memory.by_step(run),
         leaks=diagnosis.leaks,
         phases=summarize_phases(run),
         counts_per_step={
-            name: overall_mean(grid) for name, grid in run.counts.items() if run.has_count(name)
+            name: run.per_step(grid) for name, grid in run.counts.items() if run.has_count(name)
         },
         outlier_steps=outlier_steps(run),
         slow_places=places,
@@ -218,6 +231,26 @@ def _judge_steps(
         figures,
         recurring_place=recurring[0] if recurring else None,
     )
+
+
+def _beyond_step_times(
+    diagnosis: Diagnosis, run: Run, start_up: parts.Parts, window: range
+) -> Diagnosis:
+    """Add the findings and warnings that do not show in the length of a step."""
+    findings = [
+        *skipped_updates.find(run, window),
+        *diagnosis.findings,
+        *slow_start.find(run, start_up, window),
+    ]
+    warnings = [*_bad_tokens(run), *skipped_updates.warnings(run), *diagnosis.warnings]
+    return replace(diagnosis, findings=findings, warnings=warnings)
+
+
+def _bad_tokens(run: Run) -> Iterator[str]:
+    ranks = (part for attempt in run.shown for part in attempt.parts)
+    if seen := {part.start.rank: note for part in ranks if (note := part.notes.bad_tokens)}:
+        first = min(seen.values(), key=lambda note: note.step)
+        yield f"{first.warning} Seen on {name_numbers('rank', seen)}."
 
 
 def _verdict(
