@@ -12,6 +12,7 @@ import msgspec
 
 from megatron.hotpath.formats.collectives import RankCollectives
 from megatron.hotpath.formats.memory import HostMemory, OutOfMemory
+from megatron.hotpath.formats.nan import Origin
 from megatron.hotpath.formats.record import Index
 
 FORMAT = 1
@@ -111,6 +112,8 @@ class Heartbeat(msgspec.Struct, kw_only=True):
     skips_training: bool = False  # the job only evaluates, so it ends outside the loop
     loading: bool = False  # the rank is loading a checkpoint, or failed while it did
     host_memory: HostMemory | None = None
+    nan: Origin | None = None  # set from the failed check on, unless training goes on after all
+    expects_index_cache: bool = False  # no rank builds the datasets' indices, as they must exist
 
     @property
     def hang_seconds(self) -> float:

@@ -17,6 +17,7 @@ from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.base.redaction import without_credentials
 from megatron.hotpath.base.text import name_numbers
 from megatron.hotpath.formats import frames, pulse
+from megatron.hotpath.formats.nan import Origin
 from megatron.hotpath.formats.phases import OCCASIONAL
 from megatron.hotpath.formats.pulse import HEARTBEAT_SECONDS, Heartbeat
 
@@ -80,6 +81,28 @@ class Job:
         spoke = {rank for rank, dump in self.stack_dumps.items() if dump.cause != "frozen"}
         spoke |= {rank for rank, each in self.heartbeats.items() if each.ending or each.failure}
         return self.heartbeats.keys() - self.alive - self.frozen - spoke
+
+    @functools.cached_property
+    def signalled(self) -> dict[int, float]:
+        """The ranks that a signal ended, each with the time at which it last wrote."""
+        dumped = (rank for rank, dump in self.stack_dumps.items() if dump.cause == "signal")
+        times = {rank: _modified_at(_stacks_file(self.directory, rank)) for rank in dumped}
+        return times | {rank: p.time for rank, p in self.heartbeats.items() if p.ending == "signal"}
+
+    @functools.cached_property
+    def nan(self) -> Origin | None:
+        """The origin of the NaN that the job has met, if it has.
+
+        A rank that the launcher killed may have stored only what was known before the rerun. And
+        without the `nan-origin` patch, each rank stores only that its own check failed.
+        """
+        found = [each.nan for each in self.heartbeats.values() if each.nan]
+        if not found:
+            return None
+        best = max(found, key=lambda each: (each.came_back is not None, len(each.history)))
+        if best.shown_by != "check":
+            return best
+        return msgspec.structs.replace(best, ranks=sorted({r for o in found for r in o.ranks}))
 
     def lasting_phase(self, rank: int) -> str | None:
         """Return a silent rank's phase, if it is a long one that the job has not gone beyond.

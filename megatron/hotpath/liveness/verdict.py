@@ -9,11 +9,13 @@ import time
 from typing import NamedTuple
 
 from megatron.hotpath.base.text import name_numbers
-from megatron.hotpath.formats import frames
+from megatron.hotpath.formats import frames, nan
 from megatron.hotpath.formats.phases import OCCASIONAL
 from megatron.hotpath.formats.pulse import HEARTBEAT_SECONDS, SHUTDOWN, START_UP, Heartbeat
+from megatron.hotpath.liveness import nan_account
 from megatron.hotpath.liveness.blame import Blame
 from megatron.hotpath.liveness.culprits import (
+    Culprit,
     JobStatus,
     State,
     blame_for_a_stall,
@@ -27,6 +29,7 @@ _EXPORTING = ("/torch/profiler/", "/torch/autograd/profiler")
 # distributed timeout.
 _PATIENT_SECONDS = 300
 _QUIET_SECONDS = 60  # inside `train_step`, this long with no sign of work is a hang
+_LAUNCHER_SECONDS = 120
 _OUTSIDE_STEPS = (START_UP, SHUTDOWN, *OCCASIONAL)
 
 
@@ -187,6 +190,13 @@ def _status_after_the_end(job: Job) -> JobStatus:
     heartbeats = job.heartbeats.values()
     if all(each.ending == "finished" for each in heartbeats):
         return JobStatus("finished", job.step, "")
+    if job.nan:  # the errors that followed, such as that of a save with no --save, would mislead
+        account, step = nan_account.of(job.nan), job.nan.step
+        if account.rank is None:
+            return JobStatus("stopped", job.step, "")
+        host = heartbeat.hostname if (heartbeat := job.heartbeats.get(account.rank)) else None
+        culprit = Culprit(account.rank, host, step, account.phase, note=account.evidence)
+        return JobStatus("stopped", job.step, "", [culprit])
     primary = {p.rank: p.failure for p in heartbeats if p.failure and not p.failure.secondary}
     if primary:  # the nodes' clocks may differ, so time only breaks a tie between steps
         first = min(primary, key=lambda rank: (primary[rank].step, primary[rank].time))
@@ -231,6 +241,20 @@ def _stopped_after_a_stall(job: Job) -> JobStatus | None:
     )
 
 
+def _left_early(job: Job) -> set[int]:
+    """Return the ranks that exited with no error, while others were still at work."""
+    heartbeats = job.heartbeats.values()
+    if any(each.exit_code in nan.EXIT_CODES or each.skips_training for each in heartbeats):
+        return set()
+    left = {each.rank for each in heartbeats if each.ending == "exit"}
+    # Ranks that end as planned leave one by one, and a signal may then catch the slowest.
+    if any(each.failure and each.failure.phase != SHUTDOWN for each in heartbeats):
+        left |= {each.rank for each in heartbeats if each.ending == "finished"}
+    elif not job.signalled:
+        return set()
+    return left
+
+
 def _stopped_without_a_primary_error(job: Job) -> JobStatus:
     """Return the status of a job whose ranks raised nothing, or only secondary errors.
 
@@ -238,8 +262,7 @@ def _stopped_without_a_primary_error(job: Job) -> JobStatus:
     """
     heartbeats = job.heartbeats
     causes = {rank: dump.cause for rank, dump in job.stack_dumps.items()}
-    causes |= {rank: "signal" for rank, each in heartbeats.items() if each.ending == "signal"}
-    signalled = {rank for rank, cause in causes.items() if cause == "signal"}
+    signalled = job.signalled
     failures = {rank: each.failure for rank, each in heartbeats.items() if each.failure}
     vanished = {rank for rank, each in heartbeats.items() if not each.ending}
     vanished -= {*failures, *signalled, *job.alive}
@@ -253,8 +276,17 @@ def _stopped_without_a_primary_error(job: Job) -> JobStatus:
         return _failed_first(job, unusual, f"Before that, {calls[min(unusual)].unusual}.")
     if first := crashed or (vanished if len(vanished) < len(heartbeats) else set()):
         return _failed_first(job, first)
-    if failures and not signalled:
-        return _failed_first(job, {min(failures, key=lambda rank: failures[rank].time)})
+    if left := _left_early(job):
+        return _failed_first(job, left)
+    if failures:
+        earliest = min(failures, key=lambda rank: failures[rank].time)
+        # A launcher signals the other ranks just after one has failed. A file that is much newer
+        # than that has been copied, and its time tells nothing.
+        delay = min(signalled.values(), default=0) - failures[earliest].time
+        if not signalled or 0 < delay < _LAUNCHER_SECONDS:
+            return _failed_first(job, {earliest})
+        if len(signalled) == 1:
+            return _failed_first(job, set(signalled))
 
     if signalled:
         evidence = f"A signal ended {name_numbers('rank', signalled)}."

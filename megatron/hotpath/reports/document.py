@@ -150,6 +150,16 @@ def failure_headline(failure: Failure) -> str:
     return f"Failure: {failure.kind} {place}".strip()
 
 
+def failure_history(failure: Failure) -> Table | None:
+    """Return the numbers of the steps before a NaN, if they are known."""
+    if not (failure.nan and failure.nan.history):
+        return None
+    rows = [[row.step, row.loss, row.grad_norm, row.loss_scale] for row in failure.nan.history]
+    return Table(
+        "The last steps that were logged", ["Step", "Loss", "Gradient norm", "Loss scale"], rows
+    )
+
+
 def advice_before_command(failure: Failure) -> str:
     return failure.advice.removesuffix(failure.command or "").strip()
 

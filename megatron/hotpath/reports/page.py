@@ -12,6 +12,7 @@ from megatron.hotpath.reports.document import (
     Document,
     advice_before_command,
     failure_headline,
+    failure_history,
     format_cell,
     headline,
 )
@@ -32,6 +33,7 @@ def to_html(document: Document) -> str:
     environment.filters.update(failure_headline=failure_headline, advice=advice_before_command)
     page = environment.get_template("page.html").render(
         document=document,
+        history=document.failure and failure_history(document.failure),
         budget=document.budget and charts.split_bar(document.budget),
         tracks=document.tracks and charts.spans(document.tracks),
         bars=document.timeline and charts.bars(document.timeline),

@@ -17,6 +17,7 @@ from megatron.hotpath.reports.document import (
     Table,
     advice_before_command,
     failure_headline,
+    failure_history,
     format_cell,
     headline,
 )
@@ -57,6 +58,8 @@ def print_document(document: Document, page: str | Path | None = None) -> None:
         )
         if failure.command:  # it is not wrapped, so that it can be pasted
             console.print(text(f"   {failure.command}"), soft_wrap=True)
+        if history := failure_history(failure):
+            print_table(console, history)
     for table in document.tables:
         print_table(console, table)
     _print_findings(console, document)

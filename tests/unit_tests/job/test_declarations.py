@@ -78,7 +78,7 @@ def may_skip(hook):
     """Whether a hook, or the function that it binds to a loop, calls `skip`."""
     if isinstance(hook, functools.partial):
         return any(map(may_skip, filter(inspect.isroutine, (hook.func, *hook.args))))
-    return ".skip(" in inspect.getsource(hook)
+    return not inspect.isbuiltin(hook) and ".skip(" in inspect.getsource(hook)
 
 
 def always_runs_the_original(swap):

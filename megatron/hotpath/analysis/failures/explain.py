@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import cast
 
-from megatron.hotpath.analysis.failures import gpu_memory, host_memory
+from megatron.hotpath.analysis.failures import errors, gpu_memory, host_memory, nan
 from megatron.hotpath.analysis.failures.failure import Failure, Kind
 from megatron.hotpath.formats import frames, memory
 from megatron.hotpath.formats.pulse import Heartbeat
@@ -14,10 +14,7 @@ from megatron.hotpath.liveness.pulses import Job
 # Takes what the watchdog knows of a failure, and returns it with its cause and advice.
 type Explainer = Callable[[Failure, Job], Failure]
 
-
-def _advising(advice: str) -> Explainer:
-    return lambda failure, job: replace(failure, advice=advice)
-
+_WHO_SIGNALLED = "The scheduler's log says who sent it: a time limit, a pre-emption or a user."
 
 # By the kind of the error that a rank raised.
 _EXPLAINERS: dict[str, Explainer] = {
@@ -25,18 +22,19 @@ _EXPLAINERS: dict[str, Explainer] = {
     "host_memory": host_memory.explain_error,
     # A worker's death raises at whatever line the rank has reached.
     "killed": lambda failure, job: host_memory.explain_kill(replace(failure, where=None), job),
-    "nan": _advising(
-        "Megatron stopped before the update. Resume from the last checkpoint: if the same step "
-        "fails again, suspect its data or the learning rate, and otherwise that rank's GPU."
-    ),
-    "error": _advising("Start at that line. The rank's own log has the whole traceback."),
+    "nan": nan.of_a_raised_check,
+    "error": errors.explain,
 }
 
 
 def of_job(job: Job, status: JobStatus) -> Failure | None:
-    """Return why the job is dead or hung, or None if it has finished or may yet go on."""
+    """Return why the job is dead or hung, or None if it has finished well or may yet go on."""
+    if job.nan and status.state in ("stopped", "finished", "hung"):
+        return nan.of_origin(job.nan)  # whatever came after it
     if status.state != "stopped" and not status.is_stuck:
         return None
+    if status.state == "stopped" and (failure := nan.of_the_ending(job)):
+        return failure
     ranks = [culprit.rank for culprit in status.culprits]
     has_stopped = status.state == "stopped"
     if raised := [job.heartbeats[rank] for rank in ranks if _has_own_error(job, rank)]:
@@ -47,13 +45,15 @@ def of_job(job: Job, status: JobStatus) -> Failure | None:
     if killed is not None and (has_stopped or killed in job.died):
         return _of_a_kill(job, killed)
     for culprit in status.culprits:
+        # A rank that described the stall before it died did not cause it by dying. NCCL's timeout,
+        # for one, aborts the process.
+        if (heartbeat := job.heartbeats.get(culprit.rank)) is None or (
+            heartbeat.stall and status.shows_a_stall
+        ):
+            continue
         if (dump := job.stack_dumps.get(culprit.rank)) and dump.cause == "crash":
             return _of_a_crash(culprit, dump.text)
-        # A rank that described the stall before it died did not cause it by dying.
-        if (
-            culprit.rank in job.vanished & job.died.keys()
-            and not job.heartbeats[culprit.rank].stall
-        ):
+        if culprit.rank in job.vanished & job.died.keys():
             return _of_a_kill(job, culprit.rank)
     if status.state == "stalled":
         return None
@@ -62,9 +62,12 @@ def of_job(job: Job, status: JobStatus) -> Failure | None:
     if not ranks:
         return _of_an_ending(job, status)
     first = job.heartbeats[ranks[0]]
-    return (
-        _of_an_error(job, first, status.evidence) if first.failure else _of_a_kill(job, first.rank)
-    )
+    if first.failure:
+        return _of_an_error(job, first, status.evidence)
+    if first.rank in job.signalled:
+        evidence = f"A signal ended it before the other ranks. {status.evidence}".strip()
+        return Failure("killed", first.rank, job.step, None, None, evidence, _WHO_SIGNALLED)
+    return _of_an_exit(first) if first.ending else _of_a_kill(job, first.rank)
 
 
 def of_a_hang(status: JobStatus) -> Failure:
@@ -102,7 +105,7 @@ def _of_an_error(job: Job, heartbeat: Heartbeat, more: str = "") -> Failure:
         error.step or None,
         memory.LOADING if heartbeat.loading else error.phase,
         frames.own_line(error.stack) or None,
-        f"It raised {error.text} {more.strip()}".strip(),
+        f"{'It raised ' if error.stack else ''}{error.text} {more.strip()}".strip(),
     )
     return _EXPLAINERS[kind](failure, job)
 
@@ -120,6 +123,20 @@ def _of_a_crash(first: Culprit, reason: str) -> Failure:
     )
 
 
+def _of_an_exit(heartbeat: Heartbeat) -> Failure:
+    code = f" with exit code {heartbeat.exit_code}" if heartbeat.exit_code else ""
+    return Failure(
+        "error",
+        heartbeat.rank,
+        heartbeat.step or None,
+        None,
+        None,
+        f"It left{code} while other ranks went on, and raised no error.",
+        "Look for a call of `sys.exit` or a `break` that not all ranks reach. The end of this "
+        "rank's log may say why.",
+    )
+
+
 def _of_a_kill(job: Job, rank: int) -> Failure:
     """Explain a rank that ended with no word. Its last heartbeat is too old to give a line."""
     heartbeat = job.heartbeats[rank]
@@ -134,10 +151,8 @@ def _of_an_ending(job: Job, status: JobStatus) -> Failure | None:
     """Explain a job that stopped with no rank at fault."""
     heartbeats = job.heartbeats.values()
     failure = Failure("killed", None, status.step, None, None, status.evidence)
-    signalled = any(each.ending == "signal" for each in heartbeats)
-    if signalled or any(dump.cause == "signal" for dump in job.stack_dumps.values()):
-        advice = "The scheduler's log says who sent it: a time limit, a pre-emption or a user."
-        return replace(failure, advice=advice)
+    if job.signalled:
+        return replace(failure, advice=_WHO_SIGNALLED)
     if not all(each.ending for each in heartbeats):
         if len(heartbeats) == 1:
             return _of_a_kill(job, min(job.heartbeats))

@@ -36,6 +36,30 @@ class HostFigures:
 
 
 @dataclass(frozen=True)
+class StepNumbers:
+    """What the loop logged for a step. None is unknown, or not finite."""
+
+    step: int
+    loss: float | None
+    grad_norm: float | None
+    loss_scale: float | None
+
+
+@dataclass(frozen=True)
+class NanFacts:
+    """What is known of a NaN's origin. The field names are JSON keys: see docs/died.md."""
+
+    shown_by: str
+    ranks: list[int]
+    value: str | None
+    came_back: bool | None
+    microbatch: int | None
+    samples: list[int]
+    parameters: list[str]
+    history: list[StepNumbers]
+
+
+@dataclass(frozen=True)
 class Failure:
     """What ended a job, or hangs it. The field names are JSON keys, and None is unknown."""
 
@@ -49,3 +73,4 @@ class Failure:
     module: str | None = None
     memory: GpuFigures | HostFigures | None = None
     command: str | None = None  # a command to paste, which is also the last line of `advice`
+    nan: NanFacts | None = None

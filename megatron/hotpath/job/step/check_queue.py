@@ -1,8 +1,9 @@
 """Holds a step's NaN and Inf checks until the gate. See patches/checks/deferred_checks.py."""
 
 import contextlib
+import enum
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -14,6 +15,36 @@ FINITE_TESTS = (torch.isnan, torch.isinf)
 
 # Upstream's validate_result, and the test, message, args and kwargs to give it.
 type Check = tuple[Callable[..., None], Callable[..., Any], str, tuple[Any, ...], dict[str, Any]]
+
+
+class Rejection(NamedTuple):
+    """A check that a value failed by not being finite."""
+
+    message: str
+    number: int | None = None  # how many checks with that message the step had made by then
+
+
+class Rerun(enum.Enum):
+    """How a step whose check has failed can run again."""
+
+    MEGATRONS = enum.auto()  # the rerun state machine is about to run it again
+    RESUMED = enum.auto()  # likewise, from the checkpoint that an earlier attempt saved
+    OFFERED = enum.auto()  # the machine has the batches and generators, but would not use them
+    OURS = enum.auto()  # reruns are disabled, so the batches must be read again
+    OVER = enum.auto()  # the value only showed in the machine's rerun
+
+
+class Investigator(Protocol):
+    """Looks for the origin of a NaN. The gate makes each of these calls on all ranks or on none."""
+
+    def begin(self, rejection: Rejection | None, iterators: list[Any], rerun: Rerun) -> bool:
+        """Look at the failed step, and return whether it is to run again. All ranks agree."""
+
+    def finish(self, *, repeated: bool, stops: bool) -> None:
+        """Give the verdict if the job stops. `repeated`: a check failed here in the rerun."""
+
+
+investigator: Investigator | None = None  # the `nan-origin` patch sets this
 
 
 def _summed_over_ranks(tensor: torch.Tensor) -> list[float]:
@@ -29,6 +60,10 @@ def ranks_where(true_here: bool) -> list[int]:
     votes = torch.zeros(size, dtype=torch.float64, device=training_device())
     votes[rank].fill_(true_here)
     return [rank for rank, vote in enumerate(_summed_over_ranks(votes)) if vote]
+
+
+def is_non_finite(result: Any) -> bool:
+    return isinstance(result, torch.Tensor | float) and not torch.as_tensor(result).isfinite().all()
 
 
 def stopped_for_another_rank(message: str) -> RuntimeError:
@@ -75,12 +110,16 @@ class CheckQueue:
         self.cleared = False  # true in the gate, once all ranks have reported no failure
         self.of_gradients = self._given_copies = False
         self.open(frames.Caller("", False), 0)
+        self.investigating: Investigator | None = None
+        # Set during a rerun that only the investigator wants. It then stops the job.
+        self.stop_after_rerun: Callable[[], None] | None = None
 
     def open(self, caller: frames.Caller, thread: int) -> None:
         """Begin a step, and drop any checks that a step which raised has left behind."""
         self.opened_by, self.thread = caller, thread
         gate.ruled_out.clear()
         self.error: RuntimeError | None = None  # a fatal failure, held until all ranks can stop
+        self.rejected: tuple[str, Any] | None = None  # the message and the value behind `error`
         self.non_finite: str | None = None  # the message of a fatal check that saw such a value
         self._reset()
 
@@ -146,6 +185,7 @@ class CheckQueue:
                     try:
                         validate(machine, result, test, message, *args, **kwargs)
                     except RuntimeError as error:
+                        self.rejected = message, result
                         # The gate raises it later, where this frame would only be noise.
                         self.error = error.with_traceback(error.__traceback__.tb_next)  # type: ignore[union-attr]
         finally:

@@ -55,9 +55,13 @@ def _start(setting: Setting) -> None:
     directory = settings.current.record_dir(setting("logger", "tensorboard_dir"))
     given = settings.current.hang_seconds
     skips_training = bool(setting("validation", "skip_train") or setting("train", "skip_train"))
+    expects_index_cache = bool(
+        setting("dataset", "fast_cache_load") or setting("dataset", "dataloader_fast_cache_load")
+    )
     if current:  # it may have started before Megatron had parsed its flags
         current.heartbeat.timeout_seconds = given or _timeout_seconds(setting)
         current.heartbeat.skips_training = skips_training
+        current.heartbeat.expects_index_cache = expects_index_cache
     if current or directory is None or (place := _rank_and_world_size()) is None:
         return
     try:  # these need msgspec and psutil, and a job can train without them
@@ -79,6 +83,7 @@ def _start(setting: Setting) -> None:
         limit_given=given is not None,
         timeout_seconds=given or _timeout_seconds(setting),
         skips_training=skips_training,
+        expects_index_cache=expects_index_cache,
     )
     current = Watchdog(directory.absolute(), fixed, gpu_position)
     for callback in on_start:
@@ -141,6 +146,10 @@ def _training(loop: Loop) -> Iterator[None]:
             _ending = "exception"
         raise
     finally:
+        if _ending != "finished":
+            from megatron.hotpath.job.monitors.watchdog import failed_checks  # it needs msgspec
+
+            failed_checks.note(watchdog.heartbeat, watchdog.progress)
         watchdog.progress.leave_the_loop()
 
 

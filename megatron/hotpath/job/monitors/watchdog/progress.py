@@ -149,7 +149,7 @@ class Progress(phases.Listener):
         if kind == "gpu_memory":
             with contextlib.suppress(Exception):  # the job's own error must be the one that it sees
                 gpu = self.describe_gpu(cause)
-        elif kind == "error":
+        elif kind == "error" and isinstance(cause, RuntimeError):  # as torch.distributed's all are
             secondary |= any(word in text.lower() for word in _COMMUNICATION_WORDS)
         self.failure = pulse.Failure(
             text=text + consequence,

@@ -16,6 +16,7 @@ disabled` every rank stops at the gate, where upstream leaves the others waiting
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -27,11 +28,13 @@ import torch
 from megatron.hotpath.base.wrapping import Function
 from megatron.hotpath.engine import ITSELF, Call, Patch, Swap
 from megatron.hotpath.job.loops import LOOPS, Loop
-from megatron.hotpath.job.patches.checks import graph_checks
+from megatron.hotpath.job.patches.checks import graph_checks, investigating
 from megatron.hotpath.job.step import frames, updates
 from megatron.hotpath.job.step.check_queue import (
     FINITE_TESTS,
     CheckQueue,
+    Rerun,
+    is_non_finite,
     queue_of,
     ranks_where,
     stopped_for_another_rank,
@@ -56,12 +59,8 @@ def _is_fatal(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return bool(kwargs.get("fatal", args[2] if len(args) > 2 else True))
 
 
-def _is_non_finite(result: Any) -> bool:
-    return isinstance(result, torch.Tensor | float) and not torch.as_tensor(result).isfinite().all()
-
-
 def _validate(original: Function, module: ModuleType) -> Function:
-    initial_run = module.RerunState.INITIAL_RUN
+    initial_run, rerunning = module.RerunState.INITIAL_RUN, module.RerunState.RERUNNING_IN_PLACE
     before_a_rerun = (initial_run, module.RerunState.NOT_RUNNING_YET)
     validating, disabled = module.RerunMode.VALIDATE_RESULTS, module.RerunMode.DISABLED
 
@@ -75,6 +74,11 @@ def _validate(original: Function, module: ModuleType) -> Function:
             return original(self, result, rejection_func, message, *args, **kwargs)
         mode = self.mode
         if self.state is not initial_run or (mode is not validating and mode is not disabled):
+            if self.state is rerunning and queue_of(self).stop_after_rerun:
+                # Megatron did not ask for this rerun, so it must log and decide nothing.
+                if rejection_func in FINITE_TESTS and is_non_finite(result):
+                    queue_of(self).non_finite = message
+                return
             # Evaluation and reruns have no gate of ours.
             original(self, result, rejection_func, message, *args, **kwargs)
             # After a failed check, upstream makes no other in that step or its rerun. If that check
@@ -84,7 +88,7 @@ def _validate(original: Function, module: ModuleType) -> Function:
                 and self.state not in before_a_rerun
                 and not _loss_is_scaled
                 and _is_fatal(args, kwargs)
-                and _is_non_finite(result)
+                and is_non_finite(result)
                 and rejection_func(result)
             ):
                 queue_of(self).non_finite = message
@@ -133,6 +137,7 @@ def _stop_if_non_finite(machine: Any, module: ModuleType) -> None:
     if failed := ranks_where(seen is not None):
         text = f"Stopping before the update: a value was not finite on rank {failed[0]}"
         text += f" (here: {seen})" if seen else ""
+        investigating.after_the_rerun(machine)
         if machine.mode is module.RerunMode.REPORT_DETERMINISM_STATS:  # it has no exit check
             raise RuntimeError(text) if seen else stopped_for_another_rank(text)
         module.logger.error(text)
@@ -144,6 +149,7 @@ def _checking_the_rerun(machine: Any, module: ModuleType) -> Iterator[None]:
     yield
     if machine.state is module.RerunState.NOT_RUNNING_YET:
         _stop_if_non_finite(machine, module)
+    investigating.finish(machine, stops=machine.state is not module.RerunState.NOT_RUNNING_YET)
 
 
 def _gate(call: Call) -> AbstractContextManager[None] | None:
@@ -154,6 +160,14 @@ def _gate(call: Call) -> AbstractContextManager[None] | None:
         queue.open(frames.nearest_caller(), threading.get_ident())
         return None
     if machine.state is not states.INITIAL_RUN:
+        if stop := queue.stop_after_rerun:
+            queue.stop_after_rerun = None
+            investigating.finish(machine, stops=True)
+            stop()
+            return call.skip(False)
+        if machine.state is states.WILL_RERUN_FROM_CHECKPOINT:
+            investigating.begin(call, Rerun.RESUMED)
+            return None
         return _checking_the_rerun(machine, module)
     reruns = machine.mode is not modes.DISABLED
     if machine.mode is modes.REPORT_DETERMINISM_STATS or not (
@@ -168,10 +182,11 @@ def _gate(call: Call) -> AbstractContextManager[None] | None:
     if not reruns:
         error, queue.error = queue.error, None
         if failed := ranks_where(error is not None):
-            machine.state = states.NOT_RUNNING_YET
-            raise error or stopped_for_another_rank(
+            error = error or stopped_for_another_rank(
                 f"Stopping before the update: a check failed on rank {failed[0]}"
             )
+            stop = functools.partial(_raise, machine, states, error)
+            call.skip(investigating.rerun_then_stop(call, Rerun.OURS, stop))
     elif not machine.first_iteration_complete and (failed := ranks_where(machine.rerun_requested)):
         # A rerun could lead to a checkpoint, which Megatron cannot write before an update.
         module.logger.error(
@@ -179,8 +194,15 @@ def _gate(call: Call) -> AbstractContextManager[None] | None:
             "Stopping before the update."
         )
         machine.state = states.RERUNNING_IN_PLACE  # at the exit check, this means exit code 17
-        call.skip(False)
+        call.skip(investigating.rerun_then_stop(call, Rerun.OFFERED, lambda: None))
+    else:
+        investigating.begin(call, Rerun.MEGATRONS)
     return None
+
+
+def _raise(machine: Any, states: Any, error: RuntimeError) -> None:
+    machine.state = states.NOT_RUNNING_YET
+    raise error
 
 
 @contextlib.contextmanager
