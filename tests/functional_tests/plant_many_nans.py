@@ -122,7 +122,7 @@ def planting_forward(loader, model, *rest):
 
 
 def planting_step(forward, data, model, *args, **kwargs):
-    if step_number() == 1 and os.environ.get("MASKED_LOGITS"):
+    if step_number() == 1 and os.environ.get("MASKED_LOGITS") == str(RANK):
         find(model, "output_layer").register_forward_hook(lambda _, __, out: on_first(out, masked))
     if step_number() < FIRST:
         return train_step(forward, data, model, *args, **kwargs)

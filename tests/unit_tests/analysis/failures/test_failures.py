@@ -153,7 +153,19 @@ ENDS = {
     "an error": (raised(), None, "", "error", 1),
     "a NaN": (raised(kind="nan"), None, "", "nan", 1),
     "a later version's kind": (raised(kind="gremlins"), None, "", "error", 1),
-    "an exit code": ({"ending": "exit", "exit_code": 16}, {"ending": "exit"}, "", "error", None),
+    "an exit code": ({"ending": "exit", "exit_code": 3}, {"ending": "exit"}, "", "error", None),
+    "the rerun's exit code": ({"ending": "exit", "exit_code": 17}, None, "", "nan", None),
+    "an exit on one rank": ({"ending": "exit", "exit_code": 3}, None, "", "error", 1),
+    "an exit, then torchrun's signals": ({"ending": "exit"}, {"ending": "signal"}, "", "error", 1),
+    "one rank leaves the loop": ({"ending": "finished"}, None, "", "error", 1),
+    "a signal after the last step": (
+        {"ending": "finished"},
+        {"ending": "signal"},
+        "",
+        "killed",
+        None,
+    ),
+    "a signal to one rank": ({"ending": "signal"}, None, "", "killed", 1),
 }
 
 
@@ -178,6 +190,62 @@ def test_a_job_that_ended_as_planned_has_none(tmp_path, fields):
         {"failure": raised(kind="gpu_memory")["failure"]} if "skips_training" not in fields else {}
     )
     assert dead(tmp_path, fields | caught, fields) is None
+
+
+def test_a_lost_connection_comes_before_the_launchers_signals(tmp_path):
+    lost = raised("NCCL error: remote process exited", secondary=True)
+    lost["failure"].time = 4.0
+    failure = dead(tmp_path, lost, {"ending": "signal"})
+    assert (failure["kind"], failure["rank"]) == ("error", 1) and "network" in failure["advice"]
+
+
+def test_an_abort_at_nccls_timeout_does_not_hide_the_hang(tmp_path):
+    pulses.write(tmp_path, [pulses.one(r, waits=r != 1, idle=700, time=5.0) for r in range(4)])
+    pulse.file_of(tmp_path / pulse.FOLDER, 1, "stacks").write_text(CRASH)
+    failure = asking.failure(tmp_path)
+    assert (failure["kind"], failure["rank"]) == ("hang", 1)
+
+
+@pytest.mark.parametrize(
+    ("caller", "kind"), [("train", "nan"), ("checkpoint_and_decide_exit", "error")]
+)
+def test_an_earlier_releases_save_with_no_folder(tmp_path, caller, kind):
+    error = raised("TypeError: expected str, bytes or os.PathLike object, not NoneType")
+    names = "train", caller, "save_checkpoint_and_time", "join"
+    error["failure"].stack = [f"/opt/megatron/training/training.py:1 in {name}" for name in names]
+    assert dead(tmp_path, error, error)["kind"] == kind
+
+
+def missing(path):
+    return raised(f"FileNotFoundError: [Errno 2] No such file or directory: {path!r}")
+
+
+INDEX = f"{'0a' * 16}-GPTDataset-train-document_index.npy"
+BESIDE_THE_DATA = missing(f"/data/it's/cache/GPTDataset_indices/{INDEX}")
+BLEND = missing(f"/tmp/cache/{'0a' * 16}-BlendedDataset-valid-dataset_sample_index.npy")
+# Rank 1's fields and the other ranks'; a part of the evidence, and of the advice.
+ERRORS = {
+    "a cache beside the data": (
+        BESIDE_THE_DATA,
+        None,
+        "rank 1 cannot see",
+        "Set --data-cache-path",
+    ),
+    "a cache that is set": (BLEND, None, "in /tmp/cache,", "is set, but this folder is not shared"),
+    "a cache that rank 0 lacks too": (BLEND, BLEND, "no rank built it", "Build it"),
+    "a cache that had to exist": (BLEND | {"expects_index_cache": True}, None, "no rank", "Build"),
+    "a missing data file": (missing("/data/text_index.npy"), None, "It raised", "Start at"),
+    "a full disk": (raised("OSError: No space left on device"), None, "It raised", "Free space"),
+    "a late CUDA error": (raised("CUDA error: an illegal memory access"), None, "", "BLOCKING=1"),
+}
+
+
+@pytest.mark.parametrize("name", ERRORS)
+def test_the_advice_for_an_error(tmp_path, name):
+    rank_1, others, evidence, advice = ERRORS[name]
+    failure = dead(tmp_path, rank_1, others)
+    assert evidence in failure["evidence"] and advice in failure["advice"]
+    assert ("index cache" in failure["evidence"]) == ("cache" in name)
 
 
 def test_host_memory_that_went_within_one_step(tmp_path):
@@ -228,7 +296,10 @@ def test_an_earlier_kill_has_no_stale_line(earlier):
 
 
 def test_an_earlier_exit_code_is_not_healthy(earlier):
-    assert asking.failure(earlier / "nan_stop")["step"] == 12
+    failure = asking.failure(earlier / "nan_stop")
+    assert [failure[key] for key in ("kind", "step", "rank", "where")] == ["nan", 12, None, None]
+    assert "came back" in failure["evidence"]
+    assert "healthy" not in asking.text("report", earlier / "nan_stop")
 
 
 def test_earlier_peaks(earlier):
