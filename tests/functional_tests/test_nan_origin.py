@@ -12,7 +12,9 @@ LAYER_0, LAYER_1 = "decoder.layers.0", "decoder.layers.1"
 OFF = ["--hotpath-disable", "nan-origin"]
 
 
-@pytest.mark.parametrize("layout", nans.LAYOUTS)
+@pytest.mark.parametrize(
+    "layout", ["tp", *(pytest.param(name, marks=pytest.mark.slow) for name in ("dp", "pp"))]
+)
 def test_each_module_rank_and_pass(tmp_path, layout):
     plants = [
         *nans.matrix(layout),

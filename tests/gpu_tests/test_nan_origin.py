@@ -14,8 +14,8 @@ from tests.nans import FC1
     ("layers", "layout", "flags"),
     [
         ("local", "dp", []),
-        ("engine", "tp", ["--sequence-parallel"]),
-        ("engine", "pp", ["--recompute-granularity", "selective"]),
+        ("engine", "tp", ["--sequence-parallel", "--recompute-granularity", "selective"]),
+        ("engine", "pp", []),
     ],
 )
 def test_each_module_rank_and_pass(tmp_path, layers, layout, flags):

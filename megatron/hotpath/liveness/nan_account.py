@@ -79,7 +79,7 @@ def _first_run(origin: Origin) -> str:
     match origin.shown_by:
         case "log":
             return (
-                f"The gradient norm was not finite in step {origin.step}, and perhaps before. No "
+                f"The gradient norm was NaN in step {origin.step}, and perhaps before. No "
                 "check stopped the job, so the updates from then on were made with such gradients."
             )
         case "weights":

@@ -18,7 +18,7 @@ def decide(step: int, sightings: Sequence[Sighting], *, rerun: bool) -> Origin:
         "check",
         [each.rank for each in alarmed],
         alarmed[0].check if alarmed else "",
-        came_back=any(each.repeated or each.birth for each in sightings) if rerun else None,
+        came_back=any(each.repeated for each in sightings) if rerun else None,
         untraced=next((each.untraced for each in sightings if each.untraced), ""),
     )
     return (
@@ -32,7 +32,7 @@ def decide(step: int, sightings: Sequence[Sighting], *, rerun: bool) -> Origin:
 
 def _from_the_rerun(origin: Origin, sightings: Sequence[Sighting]) -> Origin | None:
     births = [(each.birth, each) for each in sightings if each.birth]
-    if not births:
+    if not births or not origin.came_back:  # a value that failed no check is not the cause
         return None
     first, owner = min(births, key=lambda pair: pair[0].order)
     # The last number of `order` counts hooks, of which one rank may have more than another.
@@ -62,11 +62,12 @@ def _from_the_loss(origin: Origin, sightings: Sequence[Sighting]) -> Origin | No
     last = [each for each in sightings if "loss" in each.check.lower()]
     if not last:
         return None
-    first = last[0]
+    first, with_loss = last[0], {each.rank for each in last}
     suspects = [
         each.rank
         for each in sightings
-        if each in last or (each.check and (each.stage < first.stage or each.shares_experts))
+        if each.rank in with_loss
+        or (each.check and (each.stage < first.stage or each.shares_experts))
     ]
     origin = replace(
         origin, shown_by="loss", ranks=suspects, check=first.check, parameters=first.gradients

@@ -10,7 +10,7 @@ import pytest
 
 from megatron.hotpath.analysis.sources.records.reader import load_run
 from megatron.hotpath.commands import main
-from tests import bridge, jobs, production, simgpu, venvs
+from tests import asking, bridge, jobs, production, simgpu, venvs
 from tests.gpu_tests import gpu
 from tests.printed import audit, tables
 
@@ -126,6 +126,17 @@ def test_a_graph_of_the_whole_iteration_keeps_its_checks(tmp_path):
     job = run(tmp_path, changes=changes, ranks=1, check=False, NAN_IN_STEP=7)
     assert job.steps[0][5]["runtime_waits"] == 1 and len(job.steps[0]) == 7
     assert job.codes == [1] and "NaN in local forward loss" in job.output
+
+
+def test_a_nan_is_traced_although_reruns_are_disabled(tmp_path):
+    changes = {"train": {"train_iters": 3}, "logger": {"tensorboard_dir": "tb"}}
+    job = run(tmp_path, changes=changes, ranks=1, check=False, NAN_IN_STEP=3)
+    failure = asking.failure(tmp_path / "tb")
+    assert (job.codes, failure["step"], failure["where"]) == ([1], 3, "the loss function")
+    assert failure["nan"]["samples"] and [row["step"] for row in failure["nan"]["history"]] == [
+        1,
+        2,
+    ]
 
 
 def test_the_patches_command_surveys_both_loops():

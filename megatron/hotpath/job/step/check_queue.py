@@ -121,6 +121,7 @@ class CheckQueue:
         self.error: RuntimeError | None = None  # a fatal failure, held until all ranks can stop
         self.rejected: tuple[str, Any] | None = None  # the message and the value behind `error`
         self.non_finite: str | None = None  # the message of a fatal check that saw such a value
+        self.failed_again = False  # a check in the rerun saw a NaN or an Inf
         self._reset()
 
     def _reset(self) -> None:

@@ -7,6 +7,7 @@ import copy
 import gc
 import itertools
 import types
+from collections.abc import Iterator
 from typing import Any
 
 from megatron.hotpath.job.step import threads
@@ -19,7 +20,7 @@ def _loader_iterator(iterator: Any) -> Any:
     inner = getattr(iterator, "iterable", None)
     # A cyclic loader is a generator that loops over torch's iterator.
     found = gc.get_referents(inner) if isinstance(inner, types.GeneratorType) else [inner]
-    for each in found:
+    for each in (each for each in found if isinstance(each, Iterator)):
         sampler = type(getattr(each, "_index_sampler", None))
         if sampler.__name__ in (_IN_ORDER, _SHUFFLED) and sampler.__module__.startswith(
             "megatron."

@@ -24,7 +24,8 @@ class Logged(NamedTuple):
 
     @property
     def spoiled_the_weights(self) -> bool:
-        return not self.skipped and self.grad_norm is not None and not math.isfinite(self.grad_norm)
+        # A norm of Inf may only have overflowed, and clipping then zeroes the gradients.
+        return not self.skipped and self.grad_norm is not None and math.isnan(self.grad_norm)
 
 
 def _number(value: Any) -> float | None:

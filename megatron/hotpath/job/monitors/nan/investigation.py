@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from msgspec.structs import replace
 
-from megatron.hotpath.base import console
+from megatron.hotpath.base import console, redaction
 from megatron.hotpath.base.text import one_line
 from megatron.hotpath.formats.nan import LoggedStep, Origin, Sighting
 from megatron.hotpath.job.loops import Loop
@@ -78,7 +78,8 @@ class Investigation:
         self._own = own = Sighting(dist.get_rank() if dist.is_initialized() else 0)
         self._history: list[LoggedStep] = []
         if rejection:
-            own.check, own.check_number = rejection.message, rejection.number
+            own.check = redaction.without_own_secrets(str(rejection.message))
+            own.check_number = rejection.number
         model, replays = None, []
         with self._surviving():
             model = self._look_at_the_first_run(iterators)

@@ -8,6 +8,7 @@ import contextlib
 import sys
 import time
 
+from megatron.hotpath.base import redaction
 from megatron.hotpath.formats import nan, pulse
 from megatron.hotpath.formats.phases import Phase
 from megatron.hotpath.job.monitors.watchdog.progress import Progress
@@ -31,7 +32,7 @@ def note(heartbeat: pulse.Heartbeat, progress: Progress) -> None:
             progress.failure.secondary = True
         if not machine.rerun_requested:
             return
-        check = str(machine.failed_validation_call.caller.message)
+        check = redaction.without_own_secrets(str(machine.failed_validation_call.caller.message))
         if is_non_finite(machine.initial_result):
             heartbeat.nan = nan.Origin(phases.step, "check", [heartbeat.rank], check)
             if machine.checkpoint_requested:

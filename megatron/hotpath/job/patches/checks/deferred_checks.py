@@ -77,7 +77,7 @@ def _validate(original: Function, module: ModuleType) -> Function:
             if self.state is rerunning and queue_of(self).stop_after_rerun:
                 # Megatron did not ask for this rerun, so it must log and decide nothing.
                 if rejection_func in FINITE_TESTS and is_non_finite(result):
-                    queue_of(self).non_finite = message
+                    queue_of(self).failed_again = True
                 return
             # Evaluation and reruns have no gate of ours.
             original(self, result, rejection_func, message, *args, **kwargs)
@@ -86,12 +86,13 @@ def _validate(original: Function, module: ModuleType) -> Function:
             if (
                 mode is not disabled
                 and self.state not in before_a_rerun
-                and not _loss_is_scaled
                 and _is_fatal(args, kwargs)
                 and is_non_finite(result)
                 and rejection_func(result)
             ):
-                queue_of(self).non_finite = message
+                queue_of(self).failed_again = True
+                if not _loss_is_scaled:
+                    queue_of(self).non_finite = message
             return
         queue = queue_of(self)
         check = (original, rejection_func, message, args, kwargs)

@@ -73,6 +73,4 @@ def finish(machine: Any, *, stops: bool) -> None:
     queue = queue_of(machine)
     investigator, queue.investigating = queue.investigating, None
     if investigator:
-        # Under a loss scale, only Megatron's own comparison tells.
-        repeated = queue.non_finite is not None or machine.checkpoint_requested
-        investigator.finish(repeated=repeated, stops=stops)
+        investigator.finish(repeated=queue.failed_again, stops=stops)
