@@ -96,11 +96,8 @@ def test_virtual_stages(tmp_path):
 @pytest.mark.slow
 def test_experts(tmp_path):
     expert = f"{LAYER_0}.mlp.experts.local_experts.1.linear_fc2"
-    plants = [
-        (how, module, rank)
-        for how in ("forward", "backward")
-        for module, rank in ((expert, 0), (expert, 1), (f"{LAYER_1}.mlp.router", 1))
-    ]
+    plants = [(how, expert, rank) for how in ("forward", "backward") for rank in (0, 1)]
+    plants += [(how, f"{LAYER_1}.mlp.router", 1) for how in ("weight", "function")]
     flags = "--num-experts 4 --expert-model-parallel-size 2 --moe-router-topk 2".split()
     flags += "--moe-token-dispatcher-type alltoall --disable-bias-linear".split()
     nans.assert_traced(nans.plant(tmp_path, plants, *flags), plants)

@@ -115,6 +115,16 @@ def test_a_minus_inf_that_becomes_a_nan_is_blamed(monkeypatch):
     assert (birth.module, birth.value) == ("1", "Inf")
 
 
+def test_a_compiled_region_runs_whole_and_counts_as_its_callers_code(monkeypatch):
+    class Fused(nn.Sequential):
+        @torch.compile(backend="eager", fullgraph=True)
+        def forward(self, tensor):
+            return self[0](tensor) * math.nan
+
+    tracer = traced(monkeypatch, Fused(nn.Tanh()))
+    assert (tracer.birth.module, tracer.gave_up) == ("1", "")
+
+
 def test_the_pass_goes_on_after_the_time_limit_or_an_error_of_ours(monkeypatch):
     late = traced(monkeypatch, fill(math.nan), seconds=-1)
     monkeypatch.setattr(values, "extremes", lambda tensor: 1 / 0)

@@ -42,7 +42,7 @@ def read(last_step: int) -> list[Logged]:
         given = call.arguments
         losses = given.get("loss_dict") or {}
         loss = losses.get("lm loss", next(iter(losses.values()), None))
-        numbers = map(_number, (loss, given.get("grad_norm"), given.get("loss_scale")))
+        norm, scale = _number(given.get("grad_norm")), _number(given.get("loss_scale"))
         skipped = bool(given.get("skipped_iter"))
-        rows.append(Logged(given.get("iteration", step), *numbers, skipped=skipped))  # type: ignore[misc]
+        rows.append(Logged(given.get("iteration", step), _number(loss), norm, scale, skipped))
     return rows

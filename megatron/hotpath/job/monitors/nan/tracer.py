@@ -152,6 +152,8 @@ class Tracer:
         original = module.value._call_impl
 
         def call(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():  # a compiled region counts as its caller's code
+                return original(*args, **kwargs)
             depth = len(self._calls)
             self._try(self._enter, module, (args, kwargs))
             try:
@@ -168,7 +170,10 @@ class Tracer:
         given = [each for each in tensors if id(each) in self._names]  # as a tied weight is
         others = [each for each in tensors if id(each) not in self._names]
         if not self._calls:  # backward recomputes this module, so its parent is not being called
-            parent = _Scope(*(name.rpartition(".")[0] or name for name in module[1:3]))
+            name, local_name = (
+                each.rpartition(".")[0] for each in (module.name, module.local_name)
+            )
+            parent = _Scope(name or self._root, local_name)
         else:
             parent = self._calls[-1]
             self._test_forward(others, parent, parent, "inside")
@@ -267,7 +272,8 @@ class Tracer:
                 if self._is_open and (fault := values.fault_in(tensor)) != values.MINUS_INF:
                     self._note(fault, FOR_GOOD, self._calls[-1], "inside")
         elif self._trail.backward and (node := torch._C._current_autograd_node()) is not None:
-            scope = None if self._calls else node.metadata.get(_KEY)  # not while it recomputes
-            for tensor in values.tensors_in(sent) if scope else ():
-                self._test_gradient(tensor, FOR_GOOD, scope)
+            scope = node.metadata.get(_KEY)
+            if scope and not self._calls:  # a module that is being recomputed sends no gradient
+                for tensor in values.tensors_in(sent):
+                    self._test_gradient(tensor, FOR_GOOD, scope)
         self._trail.count_collective()

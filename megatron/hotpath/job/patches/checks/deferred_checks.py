@@ -165,7 +165,8 @@ def _gate(call: Call) -> AbstractContextManager[None] | None:
             queue.stop_after_rerun = None
             investigating.finish(machine, stops=True)
             stop()
-            return call.skip(False)
+            call.skip(False)
+            return None
         if machine.state is states.WILL_RERUN_FROM_CHECKPOINT:
             investigating.begin(call, Rerun.RESUMED)
             return None
