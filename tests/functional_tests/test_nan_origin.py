@@ -97,7 +97,7 @@ def test_virtual_stages(tmp_path):
 def test_experts(tmp_path):
     expert = f"{LAYER_0}.mlp.experts.local_experts.1.linear_fc2"
     plants = [(how, expert, rank) for how in ("forward", "backward") for rank in (0, 1)]
-    plants += [(how, f"{LAYER_1}.mlp.router", 1) for how in ("weight", "function")]
+    plants += [(how, f"{LAYER_1}.mlp.router", 1) for how in ("weight_gradient", "function")]
     flags = "--num-experts 4 --expert-model-parallel-size 2 --moe-router-topk 2".split()
     flags += "--moe-token-dispatcher-type alltoall --disable-bias-linear".split()
     nans.assert_traced(nans.plant(tmp_path, plants, *flags), plants)
@@ -136,6 +136,22 @@ def test_the_checkpoint_is_the_same_and_a_resume_traces_it_again(tmp_path):
     failure = asking.failure(job.folder / "run")
     assert (failure["rank"], failure["where"]) == (1, f"{LAYER_0}.mlp.linear_fc1.weight")
     assert "from the checkpoint" in failure["evidence"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("what", "flags", "kind"),
+    [
+        ("bucket 0 3 always", ["--hotpath-disable", "deferred-checks"], "nan"),
+        ("bucket 0 9 always", ["--error-injection-rate", 1], "error"),
+    ],
+    ids=["stocks-checks", "a-finite-value"],
+)
+def test_the_watchdog_alone_knows_why_megatron_stopped(tmp_path, what, flags, kind):
+    job = planting.plant(tmp_path, what, *flags, "--hotpath-dir", "run", ranks=1)
+    failure = asking.failure(tmp_path / "run")
+    assert job.codes != [0] and (failure["kind"], failure["rank"]) == (kind, 0)
+    assert "found NaN" in failure["evidence"] and "TypeError" not in failure["evidence"]
 
 
 @pytest.mark.slow

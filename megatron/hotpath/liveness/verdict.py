@@ -29,7 +29,7 @@ _EXPORTING = ("/torch/profiler/", "/torch/autograd/profiler")
 # distributed timeout.
 _PATIENT_SECONDS = 300
 _QUIET_SECONDS = 60  # inside `train_step`, this long with no sign of work is a hang
-_LAUNCHER_SECONDS = 120
+_LAUNCHER_SECONDS = 120  # the longest from a rank's error to the signal that ends the others
 _OUTSIDE_STEPS = (START_UP, SHUTDOWN, *OCCASIONAL)
 
 

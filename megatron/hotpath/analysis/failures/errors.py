@@ -24,8 +24,8 @@ _ADVICE = {
     ),
 }
 _LOST_CONTACT = (
-    "No rank left an error of its own, and this one only lost contact with others. Look at the "
-    "network, and at the logs of the ranks that it was talking to."
+    "No rank left an error that is not about communication. Start at that line. Then look at the "
+    "network, and at the logs of the ranks that this one was talking to."
 )
 
 
