@@ -22,6 +22,10 @@ Cause = Literal[
     "launch_bound",
     "gpu_memory_growth",
     "host_memory_growth",
+    "skipped_updates",
+    "recompile",
+    "expert_imbalance",
+    "slow_start",
     "hang",
     "unexplained",
 ]

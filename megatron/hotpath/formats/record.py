@@ -1,7 +1,7 @@
 """The step record on disk: one JSON Lines file per rank. docs/record.md describes each field.
 
-A `Start` line opens every attempt of a job, and a `Step` line follows for each step. Format 2 only
-adds to format 1, so these classes read both.
+A `Start` line opens every attempt of a job, and a `Step` line follows for each step. Each format
+only adds to the one before, so these classes read them all.
 """
 
 import re
@@ -11,7 +11,7 @@ import msgspec
 
 from megatron.hotpath.formats.phases import PHASES
 
-FORMAT = 2
+FORMAT = 3
 FILE_NAME = re.compile(r"rank-(\d+)\.jsonl")
 
 Amount = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
@@ -59,6 +59,11 @@ class Counts(NamedTuple):
     workers_bytes: int = 0  # its children
     host_used_bytes: int = 0  # all the processes under the limit that has least room
     host_limit_bytes: int = 0  # that limit: a cgroup's, or the node's RAM
+    # Format 2 ends here.
+    skipped_updates: int = 0  # 1 if the step's update was skipped
+    compiles: int = 0  # by torch.compile
+    compile_us: int = 0
+    expert_tokens: int = 0  # given to this rank's experts, over all its layers and microbatches
 
 
 COUNTS: tuple[str, ...] = Counts._fields
