@@ -22,8 +22,8 @@ def audit(job, heading):
     return re.findall(r"^  \S.*\n(?:    .*\n)*", section, re.MULTILINE)
 
 
-def scalars(job):
+def scalars(job, ours=False):
+    """Tag -> its steps and values: Megatron's and the script's, or else those under hotpath/."""
     events = EventAccumulator(str(job.folder / "tb")).Reload()
-    return {
-        tag: [(e.step, e.value) for e in events.Scalars(tag)] for tag in events.Tags()["scalars"]
-    }
+    tags = [tag for tag in events.Tags()["scalars"] if tag.startswith("hotpath/") == ours]
+    return {tag: [(e.step, e.value) for e in events.Scalars(tag)] for tag in tags}

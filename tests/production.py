@@ -44,13 +44,22 @@ def environment(folder):
     return env | {"first": [client()]}
 
 
-def wandb_rows(job):
+def wandb_history(job):
     """Each row of the run's history, with its values as JSON text, so that 1 is not 1.0."""
     (log,) = job.folder.glob("wandb/wandb/offline-run-*/*.wandb")
     done = venvs.run(sys.executable, "-c", _HISTORY, log, env=jobs.environment(first=[client()]))
+    return json.loads(done.stdout)
+
+
+def wandb_rows(job):
+    """The history without our own scalars, and without the values that are measured."""
     return [
-        {name: None if _MEASURED.search(name) else text for name, text in row.items()}
-        for row in json.loads(done.stdout)
+        {
+            name: None if _MEASURED.search(name) else text
+            for name, text in row.items()
+            if not name.startswith("hotpath/")
+        }
+        for row in wandb_history(job)
     ]
 
 

@@ -10,10 +10,11 @@ from pathlib import Path
 
 from megatron.hotpath.analysis import hangs
 from megatron.hotpath.analysis.findings import Finding
+from megatron.hotpath.analysis.results.metrics import job_metrics
 from megatron.hotpath.analysis.sources import flight_recorder
 from megatron.hotpath.base.errors import EXIT_CHECK_FAILED, UsageError
 from megatron.hotpath.liveness import pulses
-from megatron.hotpath.reports import show
+from megatron.hotpath.reports import prometheus, show
 from megatron.hotpath.reports.as_json import to_json
 from megatron.hotpath.reports.views.status import describe
 
@@ -32,6 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--follow", action="store_true", help="refresh until the job ends")
     parser.add_argument(
+        "--prometheus",
+        action="store_true",
+        help="print the state and the latest steps' figures in Prometheus's text format",
+    )
+    parser.add_argument(
         "--fail-on",
         action="append",
         default=[],
@@ -44,16 +50,23 @@ def main(args: argparse.Namespace) -> int:
     path = args.directory
     if "stalled" in args.fail_on:
         args.fail_on = [*args.fail_on, "hung"]
+    if args.prometheus and args.json:
+        raise UsageError("--prometheus and --json are two formats; give one of them")
+    if args.prometheus and args.follow:
+        raise UsageError("--prometheus prints once; leave out --follow, and run it from cron")
     if not path.exists():
         raise UsageError(f"{path} does not exist")
-    if (directory := pulses.find(path)) is None:
-        result = _of_dumps(path)
-        show(describe(result), as_json=args.json)
-    elif args.follow:
+    directory = pulses.find(path)
+    if directory and args.follow:
         result = _follow(directory, args)
     else:
-        result = hangs.of_job(pulses.read(directory))
-        show(describe(result), as_json=args.json)
+        job = pulses.read(directory) if directory else None
+        result = hangs.of_job(job) if job else _of_dumps(path)
+        if args.prometheus:
+            # The format is UTF-8, whatever the locale that cron gives us.
+            sys.stdout.buffer.write(prometheus.as_text(job_metrics(result, job)).encode())
+        else:
+            show(describe(result), as_json=args.json)
     return EXIT_CHECK_FAILED if result.status.state in args.fail_on else 0
 
 

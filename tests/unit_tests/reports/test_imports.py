@@ -9,6 +9,7 @@ from pathlib import Path
 from megatron.hotpath import reports
 from megatron.hotpath.analysis.hangs import StatusResult
 from megatron.hotpath.analysis.results.compare import CompareResult
+from megatron.hotpath.analysis.results.metrics import JobMetrics
 from megatron.hotpath.analysis.results.report import ReportResult
 from megatron.hotpath.analysis.results.trace import TraceResult
 from megatron.hotpath.analysis.sources.run import Run
@@ -41,7 +42,8 @@ def imports_from_the_analysis():
 
 
 def test_reports_import_only_the_types_that_results_are_made_of():
-    allowed = types_within(ReportResult, TraceResult, CompareResult, StatusResult, CaptureResult)
+    results = ReportResult, TraceResult, CompareResult, StatusResult, CaptureResult, JobMetrics
+    allowed = types_within(*results)
     assert Run not in allowed  # a view could compute anything from a whole run
     imported = list(imports_from_the_analysis())
     assert ("report.py", f"{ANALYSIS}.results.report.ReportResult") in imported
