@@ -1,5 +1,7 @@
 """Simulated traces of pipelines, with more or less to tell their stages and passes by."""
 
+import functools
+
 import pytest
 
 from megatron.hotpath.formats.phases import Phase
@@ -32,20 +34,31 @@ def passes_of(schedule, factor):
             if first or needs in ends:
                 free = done[stage][-1][1] + 2 * HOP_US if done[stage] else 1_000
                 begin = free if first else max(free, ends[needs] + HOP_US)
-                end = begin + FORWARD_US * (1 + back) * factor(stage)
+                end = begin + FORWARD_US * (1 + back) * factor(stage, back)
                 ends[back, microbatch, depth] = end
                 done[stage].append((begin, end, back, not first, depth != (0 if back else deepest)))
                 left[stage].pop(0)
     return done
 
 
-def write_pipeline(folder, schedule, sign, slow=()):
+def lanes_of(schedule, slow=(), by=(2, 2)):
+    """Each lane's passes. The `slow` ranks take `by` times as long, forward and backward."""
+
+    def factor(lane, stage, back):
+        return by[back] if stage * LANES + lane in slow else 1
+
+    return [passes_of(schedule, functools.partial(factor, lane)) for lane in range(LANES)]
+
+
+def length_us(lanes):
+    return max(passes[0][-1][1] for passes in lanes)
+
+
+def write_pipeline(folder, schedule, sign, slow=(), by=(2, 2), in_a_pass=0):
+    """A forward pass ends with `in_a_pass` collectives within its lane, as the loss does."""
     has, stages = SIGNS[: SIGNS.index(sign) + 1], schedule.stages
-    lanes = [
-        passes_of(schedule, lambda stage, lane=lane: 1 + (stage * LANES + lane in slow))
-        for lane in range(LANES)
-    ]
-    synced = max(passes[0][-1][1] for passes in lanes) + 2_000
+    lanes = lanes_of(schedule, slow, by)
+    synced = length_us(lanes) + 2_000
     for rank in range(stages * LANES):
         trace = TraceBuilder(rank, stages * LANES, clock=1.7e15 + 3e6 * rank)
 
@@ -60,6 +73,8 @@ def write_pipeline(folder, schedule, sign, slow=()):
                 if receives:
                     transfer("c10d::recv_", now + 1, t + begin)
                 trace.kernel(t + begin + 9, end - begin - 9, launch=t + begin + 3)
+                for at in range(0 if back else in_a_pass):
+                    trace.kernel(t + end - 90 + 20 * at, 10, ALL_REDUCE, launch=t + begin + 4)
                 if "operators" in has:
                     trace.add("cpu_op", "aten::mm", t + begin + 2, 9)
                     if back:
@@ -99,3 +114,17 @@ def test_virtual_stages_are_told_from_the_order_of_the_passes(tmp_path, capsys, 
 def test_a_rank_is_compared_with_its_stage(tmp_path, capsys, slow, cause, sign):
     found = blamed(run_json(capsys, write_pipeline(tmp_path, Schedule(4, 8), sign, slow)))
     assert found[0] == (cause, slow) and found[1:] in ([], [("pipeline_bubble", [])])
+
+
+@pytest.mark.parametrize("sign", SIGNS[2:])
+@pytest.mark.parametrize("by", [(3, 1), (1, 2), (2, 2)], ids=["forward", "backward", "both"])
+@pytest.mark.parametrize(("stages", "slow"), [(2, 0), (2, 1), (2, 2), (2, 3), (4, 2), (4, 7)])
+def test_a_straggler_is_charged_all_that_the_step_loses(tmp_path, capsys, stages, slow, by, sign):
+    schedule = Schedule(stages, 8)
+    result = run_json(capsys, write_pipeline(tmp_path, schedule, sign, [slow], by, in_a_pass=3))
+    lost_ms = (length_us(lanes_of(schedule, [slow], by)) - length_us(lanes_of(schedule))) / 1000
+    assert [each for each in blamed(result) if each[1] or each[0] != "pipeline_bubble"] == [
+        ("straggler", [slow])
+    ]
+    (cost,) = (f["ms_per_step"] for f in result["findings"] if f["cause"] == "straggler")
+    assert cost == pytest.approx(lost_ms, rel=0.05)

@@ -65,14 +65,18 @@ def compare_arrivals(summaries: Sequence[RankSummary], starts: Sequence[Start]) 
         # Compare channels with the same members together, because it takes many collectives to
         # estimate the offset between the ranks' clocks.
         groups: dict[tuple[int, ...], list[list[Rows]]] = defaultdict(list)
-        for members in channels.values():
+        guessed = set()  # the members that were matched by their stage, and not by a group's name
+        for (group, *_), members in channels.items():
             if len(members) > 1:
                 groups[tuple(members)].append(list(members.values()))
+                if not isinstance(group, str):
+                    guessed.add(tuple(members))
         late = {rank: StepLateness(number) for ranks in groups for rank in ranks}
         for ranks, group_parts in groups.items():
             _compare(
                 np.concatenate([np.stack(each) for each in group_parts], axis=1),
                 [late[r] for r in ranks],
+                guessed=ranks in guessed,
             )
         for rank, lateness in late.items():
             by_rank.setdefault(rank, Arrivals(rank)).steps.append(lateness)
@@ -86,19 +90,43 @@ def _median_of_peers(values: Times) -> Times:
     return np.where(values < ordered[middle], ordered[middle], ordered[middle - 1])
 
 
-def _compare(rows: Rows, members: list[StepLateness]) -> None:
+def _ends_by_one_clock(rows: Rows, *, guessed: bool) -> Times:
+    """Return the collectives' ends without the offsets of the ranks' clocks.
+
+    An offset is the median difference between two ranks' ends. But if the members were `guessed`,
+    most collectives may be of smaller groups, as the loss's are. Those fall behind with a slow
+    rank, and the wait for that rank would look like its peers' own time. The step's last collective
+    follows the gradients' reduction, so it gives the offsets if it explains more of the waiting.
+    """
+    apart, duration = rows["end"] - rows["end"][0], rows["end"] - rows["start"]
+    offsets = [np.median(apart, axis=1, keepdims=True)]
+    if guessed:
+        offsets.append(apart[:, [rows["end"][0].argmax()]])
+
+    def not_waiting_us(end: Times) -> float:
+        return float(np.minimum(rows["exposed"], _since_all_came(end, duration)).sum())
+
+    return min((rows["end"] - offset for offset in offsets), key=not_waiting_us)
+
+
+def _since_all_came(end: Times, duration: Times) -> Times:
+    """Return each rank's time in each collective after the last rank had arrived."""
+    return np.clip(end - (end - duration).max(axis=0), duration.min(axis=0), duration)
+
+
+def _compare(rows: Rows, members: list[StepLateness], *, guessed: bool) -> None:
     """Add to each member its lateness at these collectives.
 
     `rows` has a row for each member, and a column for each collective.
     """
     duration, exposed = rows["end"] - rows["start"], rows["exposed"]
     shortest, lead = duration.min(axis=0), _median_of_peers(duration) - duration
-    # Remove each clock's offset. Events whose ends still differ were not the same collective, or it
-    # was a collective that does not wait for every rank.
-    end = rows["end"] - np.median(rows["end"] - rows["end"][0], axis=1, keepdims=True)
+    # Events whose ends differ were not the same collective, or it was a collective that does not
+    # wait for every rank.
+    end = _ends_by_one_clock(rows, guessed=guessed)
     together = np.abs(end - np.median(end, axis=0)) <= 0.15 * np.abs(lead) + _END_SLACK_US
     last = (duration == shortest) & (lead > 0) & together
-    since_all_came = np.clip(end - (end - duration).max(axis=0), shortest, duration)
+    since_all_came = _since_all_came(end, duration)
     if len(members) > 2 and together.all(axis=0).mean() < 0.5:
         # These may be several groups that the trace does not name, so the offsets are unknown.
         since_all_came = shortest
