@@ -6,10 +6,17 @@ and then the longest that one of its ranks spent in the loop's own code and in g
 
 import numpy as np
 
-from megatron.hotpath.analysis.grids import Grid, Series, max_over_ranks, quantile, rows_by_group
+from megatron.hotpath.analysis.grids import (
+    Grid,
+    Series,
+    max_over_ranks,
+    mean,
+    quantile,
+    rows_by_group,
+)
 from megatron.hotpath.analysis.model import pipeline
 from megatron.hotpath.analysis.model.layout import Layout
-from megatron.hotpath.analysis.model.work import Work, work_of
+from megatron.hotpath.analysis.model.work import IN_PASSES, Work, work_of
 from megatron.hotpath.analysis.sources.run import Batch, Run
 
 _AFTER_THE_PASSES = ("grad_sync", "gate", "optimizer", "logging", "other")
@@ -34,7 +41,12 @@ class StepModel:
             self.transfer_ms, self.in_pass_ms = self.transfer_ms * share, self.in_pass_ms * share
             self.turns_ms = run.traced.turns_ms
         self.pipelined = self.layout.stage_count > 1
+        # The share by which each step's real lanes lay further apart than its replayed ones.
+        self._stretch: Series = np.zeros(len(run.steps))
         self.replayed = self.replay(self.work)
+        if run.traced and self.pipelined:
+            self._stretch = self._measure_stretch()
+            self.replayed = self.replay(self.work)
         # Replay without the bubble if it makes the step too long. A fork's schedule may have a
         # smaller bubble, and in a CUDA graph the recorded passes already include the waits.
         if self.pipelined and np.median(self.replayed) > _MAX_OVERSHOOT * run.step_ms:
@@ -48,6 +60,8 @@ class StepModel:
             columns, ms = batch.columns[piece], self.passes(work, batch, piece, transfers)
             hop_ms = self.hop_ms[columns] * transfers
             lanes = pipeline.length(batch.schedule, ms, hop_ms) if bubble else pipeline.busiest(ms)
+            if bubble:
+                lanes = lanes + self._stretch[columns] * (lanes - lanes.min(axis=0))
             step_ms[columns] = self.step_from_lanes(lanes, work, columns)
         return (
             step_ms
@@ -85,6 +99,23 @@ class StepModel:
         between = self.layout.by_group(work.ms["loop"][:, columns] + work.ms["gc"][:, columns])
         slowest = (lanes + between.max(axis=0)).max(axis=0)
         return np.asarray(slowest + work.ms["optimizer"][:, columns].max(axis=0))
+
+    def _measure_stretch(self) -> Series:
+        """Return by what share the replay understates the slowest lane's lag behind the fastest.
+
+        A trace without labels does not show which passes were slow, so the replay must guess. But
+        the first stage begins and ends a lane, which gives the lane's real length. The result
+        covers no more than the part of the step that the replay lacks.
+        """
+        run, replayed_lag = self.run, np.zeros(len(self.run.steps))
+        for batch, piece in self.pieces():
+            columns, ms = batch.columns[piece], self.passes(self.work, batch, piece)
+            lanes = pipeline.length(batch.schedule, ms, self.hop_ms[columns])
+            replayed_lag[columns] = np.ptp(lanes, axis=0)
+        in_lane = run.own_ms(*IN_PASSES) + run.wait_ms["pipeline"]
+        real_lag = np.ptp(self.layout.by_group(in_lane)[0], axis=0)
+        lacking = np.minimum(real_lag - replayed_lag, mean(run.ordinary_ms, axis=0) - self.replayed)
+        return np.asarray(np.nan_to_num(lacking / np.fmax(replayed_lag, 1e-6)).clip(0, 1))
 
     def _least_wait(self, waits: Grid) -> Series:
         if not (

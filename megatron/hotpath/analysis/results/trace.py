@@ -11,6 +11,7 @@ import numpy as np
 from megatron.hotpath.analysis.diagnosis.call_sites import CallSiteCauses
 from megatron.hotpath.analysis.diagnosis.diagnose import Budget, diagnose
 from megatron.hotpath.analysis.diagnosis.thresholds import MIN_RECURRENCES, MOSTLY_IDLE
+from megatron.hotpath.analysis.diagnosis.traced_compiles import TracedCompiles
 from megatron.hotpath.analysis.diagnosis.trends import MIN_STEPS_FOR_A_TREND
 from megatron.hotpath.analysis.findings import Finding
 from megatron.hotpath.analysis.grids import Grid, Series
@@ -64,12 +65,12 @@ def analyze_traces(paths: Iterable[str | Path], fail_on: Sequence[str] = ()) -> 
     """Read the traces at `paths` and judge the job. `fail_on` holds the causes of --fail-on."""
     job = load_job(paths)
     run, marked = as_run(job), job.ranks[0].has_steps
-    calls = CallSiteCauses(run, job.ranks)
-    diagnosis = diagnose(run, calls.candidates)
+    calls, compiles = CallSiteCauses(run, job.ranks), TracedCompiles(run, job.ranks)
+    diagnosis = diagnose(run, [*compiles.candidates, *calls.candidates])
     findings = diagnosis.findings
     if not marked:
         findings = [replace(finding, ms_per_step=None) for finding in findings]
-    doubts = [*calls.warnings, *diagnosis.warnings]
+    doubts = [*compiles.warnings, *calls.warnings, *diagnosis.warnings]
     idle_share = _gpu_idle_share(job)
     return TraceResult(
         verdict="findings" if findings else _verdict(job, run, bool(doubts), idle_share),
@@ -125,6 +126,7 @@ def _unchecked_causes(causes: Sequence[str], job: TracedJob, run: Run) -> list[s
         "gc": stacks or any(summary.gc.count for summary in summaries),
         "data_wait": any(summary.loader.count for summary in summaries),
         **dict.fromkeys(("periodic_stall", "slowdown"), steps >= MIN_STEPS_FOR_A_TREND),
+        "recompile": steps > 1 and any(summary.has_operators for summary in summaries),
         "unexplained": True,
     }
     return [

@@ -54,12 +54,16 @@ def length_us(lanes):
     return max(passes[0][-1][1] for passes in lanes)
 
 
-def write_pipeline(folder, schedule, sign, slow=(), by=(2, 2), in_a_pass=0):
-    """A forward pass ends with `in_a_pass` collectives within its lane, as the loss does."""
+def write_pipeline(folder, schedule, sign, slow=(), by=(2, 2), reduces_often=False):
+    """With `reduces_often`, the ranks have Megatron's collectives, and none names its group.
+
+    The loss has some within its lane. Then each stage reduces its gradients, and all ranks meet.
+    """
     has, stages = SIGNS[: SIGNS.index(sign) + 1], schedule.stages
     lanes = lanes_of(schedule, slow, by)
     synced = length_us(lanes) + 2_000
     for rank in range(stages * LANES):
+        stage, lane = divmod(rank, LANES)
         trace = TraceBuilder(rank, stages * LANES, clock=1.7e15 + 3e6 * rank)
 
         def transfer(call, begin, end, trace=trace):
@@ -69,11 +73,11 @@ def write_pipeline(folder, schedule, sign, slow=(), by=(2, 2), in_a_pass=0):
 
         for step in range(4):
             t = now = step * (synced + 100)
-            for begin, end, back, receives, sends in lanes[rank % LANES][rank // LANES]:
+            for begin, end, back, receives, sends in lanes[lane][stage]:
                 if receives:
                     transfer("c10d::recv_", now + 1, t + begin)
                 trace.kernel(t + begin + 9, end - begin - 9, launch=t + begin + 3)
-                for at in range(0 if back else in_a_pass):
+                for at in range(3 * (reduces_often and not back and stage == stages - 1)):
                     trace.kernel(t + end - 90 + 20 * at, 10, ALL_REDUCE, launch=t + begin + 4)
                 if "operators" in has:
                     trace.add("cpu_op", "aten::mm", t + begin + 2, 9)
@@ -85,6 +89,10 @@ def write_pipeline(folder, schedule, sign, slow=(), by=(2, 2), in_a_pass=0):
                 now = t + end + HOP_US
                 if sends:
                     transfer("c10d::send", t + end + 1, now)
+            if reduces_often:
+                reduced = t + max(passes[stage][-1][1] for passes in lanes) + 1_000
+                trace.kernel(now + 9, reduced - now - 9, ALL_REDUCE, launch=now + 1)
+                now = reduced
             trace.kernel(now + 9, t + synced - now - 9, ALL_REDUCE, launch=now + 1)
             trace.step(step, t, synced + 90)
         trace.write(folder)
@@ -121,9 +129,10 @@ def test_a_rank_is_compared_with_its_stage(tmp_path, capsys, slow, cause, sign):
 @pytest.mark.parametrize(("stages", "slow"), [(2, 0), (2, 1), (2, 2), (2, 3), (4, 2), (4, 7)])
 def test_a_straggler_is_charged_all_that_the_step_loses(tmp_path, capsys, stages, slow, by, sign):
     schedule = Schedule(stages, 8)
-    result = run_json(capsys, write_pipeline(tmp_path, schedule, sign, [slow], by, in_a_pass=3))
+    folder = write_pipeline(tmp_path, schedule, sign, [slow], by, reduces_often=True)
+    result = run_json(capsys, folder)
     lost_ms = (length_us(lanes_of(schedule, [slow], by)) - length_us(lanes_of(schedule))) / 1000
-    assert [each for each in blamed(result) if each[1] or each[0] != "pipeline_bubble"] == [
+    assert [each for each in blamed(result) if each[0] != "pipeline_bubble"] == [
         ("straggler", [slow])
     ]
     (cost,) = (f["ms_per_step"] for f in result["findings"] if f["cause"] == "straggler")

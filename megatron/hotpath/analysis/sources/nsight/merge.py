@@ -85,6 +85,7 @@ def _joined(a: RankSummary, b: RankSummary) -> RankSummary:
         file_calls=sites(a.file_calls, b.file_calls),
         host_waits=sites(a.host_waits, b.host_waits),
         gaps=sorted([*a.gaps, *b.gaps], key=lambda gap: -gap.duration_us)[:GAPS_KEPT],
+        compiles=[*a.compiles, *b.compiles],
         loader=stall(a.loader, b.loader),
         gc=stall(a.gc, b.gc),
         allocator=stall(a.allocator, b.allocator),

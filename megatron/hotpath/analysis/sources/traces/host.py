@@ -11,7 +11,7 @@ from megatron.hotpath.analysis.sources.traces.names import Kind
 from megatron.hotpath.analysis.sources.traces.stacks import Stack, spell_out, stacks_of
 from megatron.hotpath.analysis.sources.traces.summary import ByStep, CallSite, HostStall
 from megatron.hotpath.analysis.sources.traces.table import Trace
-from megatron.hotpath.analysis.sources.traces.timeline import NO_STEP, Timeline
+from megatron.hotpath.analysis.sources.traces.timeline import NO_STEP, Timeline, foreground_time
 from megatron.hotpath.formats import known_sites
 
 _REFILL_US = 1000.0  # GPU idle time this soon after a wait is blamed on the wait
@@ -80,6 +80,9 @@ def _idle_after(waits: Rows, idle: Intervals) -> Times:
 def _by_site(
     trace: Trace, timeline: Timeline, rows: Rows, cost: Times, cause: known_sites.Cause
 ) -> list[CallSite]:
+    # A compile reads sources, writes caches and times kernels. All that is the compile's cost.
+    kept = ~foreground_time(trace, timeline, Kind.COMPILE).holds(rows["start"])
+    rows, cost = rows.compress(kept), cost[kept]
     background = ~timeline.in_foreground(rows)
     by_stack: dict[tuple[int, Stack, bool], list[int]] = defaultdict(list)
     for index, key in enumerate(

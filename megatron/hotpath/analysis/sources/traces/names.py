@@ -37,6 +37,8 @@ class Kind(IntFlag):
     ALL_TO_ALL = auto()  # NCCL implements it with sends and receives
     FORWARD_PASS = auto()  # one microbatch, on one chunk
     BACKWARD_PASS = auto()
+    COMPILE = auto()  # torch.compile at work
+    COMPILED_REGION = auto()  # the code that it made, running
     LABEL = auto()  # one of our own ranges, which only a patched run has
     # The phase that a host event opens. Where phases nest, the one listed first here wins, so a
     # forward pass that is recomputed in backward counts as backward.
@@ -113,6 +115,9 @@ _OPERATOR_RULES = _rules(
     (Kind.LOADER | Kind.DATA, r"enumerate\(Data(?:Loader|Pipe)\)"),
     (Kind.GC, r"Python GC"),
     (Kind.TENSOR_OP, r"aten::"),
+    (Kind.COMPILE, r"(?:dynamo|entire_(?:frame|backward)_compile)$"),
+    (Kind.COMPILE, r"(?:_compile|compile_fx|backward\._backward_impl)\S* \(dynamo_timed\)$"),
+    (Kind.COMPILED_REGION, r"Torch-Compiled Region"),
     (Kind.GLOO, r"gloo:"),
     (Kind.TRANSFER, r"gloo:(?:send|recv)"),
     (Kind.SEND, r"(?:c10d::|gloo:|nccl:)send"),
@@ -127,6 +132,7 @@ _OPERATOR_RULES = _rules(
 )
 _PYTHON_RULES = _rules(
     (Kind.GC, r"<built-in function collect>|Python GC"),
+    (Kind.COMPILE, r".*_dynamo/convert_frame\.py\(\d+\): _compile$"),
     (Kind.TRAIN_STEP, r".*training/training\.py\(\d+\): train_step$"),
     (Kind.EVALUATION, r".*training/training\.py\(\d+\): evaluate$"),
     (Kind.CHECKPOINT, r".*: save_checkpoint(?:_and_time)?$"),

@@ -35,7 +35,9 @@ class WorkSplitter:
         trace, timeline, device = self._trace, self._timeline, self._device
         # As in a record, garbage collection interrupts any phase, and `data` is the loader alone.
         # Both cost time only while the GPU has nothing to do.
-        stalls = {"gc": Intervals.of(trace.select(Kind.GC))}
+        # A collection during a compile is part of the compile.
+        compiling = foreground_time(trace, timeline, Kind.COMPILE)
+        stalls = {"gc": Intervals.of(trace.select(Kind.GC)).without(compiling)}
         if "data" in on_host:
             loader = Kind.LOADER if trace.has(Kind.LOADER) else Kind.DATA
             stalls["data"] = foreground_time(trace, timeline, loader)

@@ -6,6 +6,7 @@ from typing import Any
 
 from megatron.hotpath.analysis.sources.traces import host, unknown_comm
 from megatron.hotpath.analysis.sources.traces.communication import Communication
+from megatron.hotpath.analysis.sources.traces.compiles import compiles
 from megatron.hotpath.analysis.sources.traces.device import Device
 from megatron.hotpath.analysis.sources.traces.names import Kind
 from megatron.hotpath.analysis.sources.traces.step_work import WorkSplitter
@@ -66,6 +67,7 @@ def summarize(trace: Trace, path: Path) -> RankSummary:
         loader=host.stall(trace, timeline, device, loader),
         gc=host.stall(trace, timeline, device, Kind.GC),
         allocator=host.stall(trace, timeline, device, Kind.ALLOCATOR),
+        compiles=compiles(trace, timeline, device),
         lost_kernels=device.lost,
         kernel_sample=unknown_comm.sample(trace, timeline.numbers, launched, start),
         warnings=trace.warnings,

@@ -98,6 +98,19 @@ class HostStall:
 
 
 @dataclass(frozen=True)
+class TracedCompile:
+    """One compile by torch.compile. A text that the trace does not show is empty."""
+
+    step: int
+    phase: str
+    total_us: float
+    cost_us: float  # the part in which the GPU had nothing to do; all of it with no device events
+    id: str  # torch's number for the function and for this compile of it, as in 3/6
+    function: str
+    caller: str
+
+
+@dataclass(frozen=True)
 class Gap:
     at_us: float  # from the start of the trace
     duration_us: float
@@ -132,6 +145,7 @@ class RankSummary:
     loader: HostStall
     gc: HostStall
     allocator: HostStall
+    compiles: list[TracedCompile]
     lost_kernels: int
     kernel_sample: Rows  # see unknown_comm.py
     warnings: list[str]
