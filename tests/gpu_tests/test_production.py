@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests import comparing, jobs, production
+from tests import comparing, jobs, printed, production
 from tests.gpu_tests import gpu
 
 # Steps 1 and 4 print. The last does not, so its values are still held when training ends.
@@ -17,6 +17,11 @@ def check(folder, *flags, token_counts=0, **options):
     stock, patched = gpu.stock_and_patched(folder, *FLAGS, *flags, env=env, **options)
     assert jobs.numbers(patched) == jobs.numbers(stock)
     production.assert_logged_alike(stock, patched, range(1, 6))
+    ours = printed.scalars(patched, ours=True)
+    for name in ("phase_ms/backward", "wait_ms/gate", "goodput", "memory_gib/gpu_peak_allocated"):
+        assert [step for step, value in ours[f"hotpath/{name}"] if value > 0] == [4, 5]
+    rows = production.wandb_history(patched)
+    assert [row["_step"] for row in rows if "hotpath/step_ms" in row] == ["4"]
     for before, after in zip(stock.steps, patched.steps, strict=True):
         assert before[QUIET]["runtime_waits"] > 15
         waits = [after[step]["runtime_waits"] - token_counts for step in (QUIET, PRINTING)]

@@ -12,7 +12,7 @@ from megatron.hotpath.analysis.sources.records.reader import load_run
 from megatron.hotpath.commands import main
 from tests import bridge, jobs, production, simgpu, venvs
 from tests.gpu_tests import gpu
-from tests.printed import audit, tables
+from tests.printed import audit, scalars, tables
 
 SCRIPT = Path(__file__).with_name("planted_bridge.py")
 CHANGES = {
@@ -77,6 +77,9 @@ def test_the_production_settings_ride_on_the_one_read(tmp_path):
             after.items() >= before.items() and "params-norm" in before
         )  # and the script's timers
     assert patched.steps[0][2]["runtime_waits"] == 1
+    assert [step for step, _ in scalars(patched, ours=True)["hotpath/goodput"]] == [4, 6]
+    rows = production.wandb_history(patched)
+    assert [row["_step"] for row in rows if "hotpath/step_ms" in row] == ["4"]
 
 
 def test_every_patch_applies_and_works(patched):

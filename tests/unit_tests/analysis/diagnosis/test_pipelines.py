@@ -137,3 +137,11 @@ def test_a_straggler_is_charged_all_that_the_step_loses(tmp_path, capsys, stages
     ]
     (cost,) = (f["ms_per_step"] for f in result["findings"] if f["cause"] == "straggler")
     assert cost == pytest.approx(lost_ms, rel=0.05)
+
+
+def test_a_slow_backward_is_charged_whole_where_no_pass_is_labelled(tmp_path, capsys):
+    schedule = Schedule(2, 2)
+    folder = write_pipeline(tmp_path, schedule, "kernels", [1], (1, 4), reduces_often=True)
+    found = {f["cause"]: f["ms_per_step"] for f in run_json(capsys, folder)["findings"]}
+    lost_us = length_us(lanes_of(schedule, [1], (1, 4))) - length_us(lanes_of(schedule))
+    assert "unexplained" not in found and found["straggler"] == pytest.approx(lost_us / 1000, 0.02)
