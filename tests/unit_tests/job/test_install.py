@@ -14,7 +14,7 @@ def test_without_a_training_loop_only_the_cores_patches_claim_to_apply(megatron_
         assert cores.imported()[0] == os.environ.get("EXPECTED_CORE", jobs.INSTALLED)
         states = {status.patch.name: status.state for status in current.statuses()}
     skipped = {name for name, state in states.items() if state is State.SKIPPED}
-    assert skipped == {"grad-norm", "logged-norms", "step-record", "audit", "watchdog"}
+    assert skipped == {"grad-norm", "logged-norms", "step-record", "dashboard", "audit", "watchdog"}
     for name in ("call-info", "nvtx-names", "nvtx-decorator", "deferred-checks"):
         assert states[name] is State.APPLIED
 

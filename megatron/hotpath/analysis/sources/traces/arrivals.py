@@ -65,11 +65,11 @@ def compare_arrivals(summaries: Sequence[RankSummary], starts: Sequence[Start]) 
         # Compare channels with the same members together, because it takes many collectives to
         # estimate the offset between the ranks' clocks.
         groups: dict[tuple[int, ...], list[list[Rows]]] = defaultdict(list)
-        guessed = set()  # the members that were matched by their stage, and not by a group's name
-        for (group, *_), members in channels.items():
+        guessed: set[tuple[int, ...]] = set()  # matched by their stage, not by a group's name
+        for (matched_by, *_), members in channels.items():
             if len(members) > 1:
                 groups[tuple(members)].append(list(members.values()))
-                if not isinstance(group, str):
+                if not isinstance(matched_by, str):
                     guessed.add(tuple(members))
         late = {rank: StepLateness(number) for ranks in groups for rank in ranks}
         for ranks, group_parts in groups.items():
