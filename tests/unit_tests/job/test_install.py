@@ -21,6 +21,7 @@ def test_without_a_training_loop_only_the_cores_patches_claim_to_apply(megatron_
         "audit",
         "watchdog",
         "nan-origin",
+        "dashboard",
     }
     for name in ("call-info", "nvtx-names", "nvtx-decorator", "deferred-checks"):
         assert states[name] is State.APPLIED

@@ -8,9 +8,7 @@ import numpy as np
 from megatron.hotpath.analysis.grids import Mask, Numbers, Series
 from megatron.hotpath.analysis.sources.records.rank_file import BRIEF_COUNTS, RankAttempt
 from megatron.hotpath.formats.phases import OCCASIONAL
-
-# A process's first step compiles and starts the loader; its second turns on the overlaps.
-WARM_UP_STEPS = 2
+from megatron.hotpath.formats.step_figures import WARM_UP_STEPS
 
 
 class Course(NamedTuple):
@@ -41,4 +39,4 @@ def joined(parts: Sequence[RankAttempt]) -> Course:
     last = len(whole.steps) - 1 - np.unique(whole.steps[::-1], return_index=True)[1]
     # An attempt that resumed from a checkpoint has dropped the steps that it has not yet run again.
     last = last[whole.steps[last] <= parts[-1].last_step]
-    return Course(*(column[last] for column in whole))
+    return Course._make(column[last] for column in whole)

@@ -12,7 +12,6 @@ from megatron.hotpath.analysis.grids import Numbers
 from megatron.hotpath.analysis.sources.records import attempts, course, sampling
 from megatron.hotpath.analysis.sources.records.align import KeptPart, align
 from megatron.hotpath.analysis.sources.records.attempts import Attempt
-from megatron.hotpath.analysis.sources.records.course import WARM_UP_STEPS
 from megatron.hotpath.analysis.sources.records.rank_file import (
     ALL_STEPS,
     RankAttempt,
@@ -27,6 +26,7 @@ from megatron.hotpath.base.text import counted, name_numbers
 from megatron.hotpath.base.workers import WorkerDied, map_in_order, worker_count
 from megatron.hotpath.formats.phases import PHASES
 from megatron.hotpath.formats.record import COUNTS, FILE_NAME, Start
+from megatron.hotpath.formats.step_figures import WARM_UP_STEPS
 
 # A record is sampled if its lines would take more than this, though never down to fewer steps.
 MOST_BYTES_READ, FEWEST_STEPS_READ = 256 << 20, 300
