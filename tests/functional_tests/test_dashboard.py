@@ -51,5 +51,10 @@ def test_both_writers_get_the_last_ranks_steps(tmp_path, capsys):
     assert rows[12]["hotpath/step_ms"] == mean_ms(before + 1, last)
 
 
-def test_wandb_without_tensorboard(tmp_path):
-    assert list(rows_with_ours(run(tmp_path, "--hotpath-dir", "record", ranks=1))) == [4, 8, 12]
+def test_wandb_alone_shows_skipped_updates_as_no_goodput(tmp_path):
+    flags = [flag for flag in FLAGS if flag != "--bf16"]
+    flags += [*WANDB, "--fp16", "--initial-loss-scale", 2**40]
+    job = jobs.run(tmp_path, *flags, env=production.environment(tmp_path), forked=True)
+    rows = rows_with_ours(job)
+    assert list(rows) == [4, 8, 12] and not list(tmp_path.rglob("rank-*"))
+    assert (rows[12]["hotpath/skipped_updates"], rows[12]["hotpath/goodput"]) == (1, 0)

@@ -8,7 +8,6 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from megatron.hotpath.base import console, settings
 from megatron.hotpath.engine import Call, Patch, Swap
 from megatron.hotpath.job.loops import Loop, for_each_loop
 from megatron.hotpath.job.step import phases
@@ -24,13 +23,10 @@ def _showing(loop: Loop) -> Iterator[None]:
     """Feed the writers while the loop trains. This outlasts the record, and gets its last steps."""
     global _board
     tensorboard, wandb = loop.tensorboard(), loop.wandb()
-    has_record = settings.current.record_dir(loop.setting("logger", "tensorboard_dir"))
-    if wandb and not has_record:
-        console.warn("W&B gets no hotpath/ scalars, since they come from the record")
-    if not (has_record and (tensorboard or wandb)):
+    if not (tensorboard or wandb):
         yield
         return
-    # These need msgspec, and a job that keeps no record can train without it.
+    # These need msgspec, and a job with neither writer can train without it.
     from megatron.hotpath.job.monitors.dashboard.board import Board
     from megatron.hotpath.job.monitors.record.writer import observers
 

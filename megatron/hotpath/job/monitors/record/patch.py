@@ -76,7 +76,9 @@ def _allocator_counts(device: int) -> dict[str, int]:
         return {}
 
 
-def _make_recorder(loop: Loop, directory: Path, timed: start_up.StartUp | None) -> "Recorder":
+def _make_recorder(
+    loop: Loop, directory: Path | None, timed: start_up.StartUp | None
+) -> "Recorder":
     # These need msgspec, and a job that keeps no record can train without it.
     from megatron.hotpath.job.monitors.record import attempt
     from megatron.hotpath.job.monitors.record.recorder import Recorder
@@ -88,7 +90,7 @@ def _make_recorder(loop: Loop, directory: Path, timed: start_up.StartUp | None) 
     gpu = torch.cuda.current_device() if gpu_clock else None
     allocator = None if gpu is None else functools.partial(_allocator_counts, gpu)
     sees_updates = bool(loop.functions.train_step)
-    directory = directory.absolute()
+    directory = directory and directory.absolute()
     return Recorder(directory, start, gpu_clock, allocator, shares_a_pass, sees_updates, gpu)
 
 
@@ -97,12 +99,14 @@ def _recording(loop: Loop) -> Iterator[None]:
     global _counts
     timed = start_up.take()
     directory = settings.current.record_dir(loop.setting("logger", "tensorboard_dir"))
-    if directory is None:
-        console.say("no record is kept: add --hotpath-dir DIR for `hotpath report` and `status`")
-        yield
-        return
     shown = shlex.quote(str(directory))
-    console.say(f"the record goes to {shown}")
+    if directory:
+        console.say(f"the record goes to {shown}")
+    else:
+        console.say("no record is kept: add --hotpath-dir DIR for `hotpath report` and `status`")
+        if not loop.wandb():  # the rank that has W&B times its steps for the dashboard
+            yield
+            return
     waits.recorder = recorder = _make_recorder(loop, directory, timed)
     _counts = _LoopCounts(loop, recorder)
     compiles.reset()
@@ -112,7 +116,7 @@ def _recording(loop: Loop) -> Iterator[None]:
     finally:
         waits.recorder = _counts = None
         recorder.close()
-        if recorder.steps:
+        if recorder.steps and directory:
             console.say(f"To see where the time went: hotpath report {shown}")
 
 

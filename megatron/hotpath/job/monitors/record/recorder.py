@@ -42,7 +42,7 @@ class Recorder(phases.Listener):
 
     def __init__(
         self,
-        directory: Path,
+        directory: Path | None,
         start: Start,
         clock: DeviceClock | None = None,
         allocator: Allocator | None = None,

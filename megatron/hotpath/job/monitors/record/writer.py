@@ -36,11 +36,12 @@ _encode_lines = msgspec.json.Encoder().encode_lines
 
 class Writer:
     def __init__(
-        self, directory: Path, start: Start, allocator: Allocator | None, gpu: int | None
+        self, directory: Path | None, start: Start, allocator: Allocator | None, gpu: int | None
     ) -> None:
         self._gpu = gpu
         self._start = start = msgspec.structs.replace(start, counts=COUNTS)
-        self._file = _RecordFile(directory / file_name(start.rank), start)
+        path = directory / file_name(start.rank) if directory else Path(os.devnull)
+        self._file = _RecordFile(path, start)
         self._allocator = allocator or dict
         self._queue: queue.SimpleQueue[FinishedStep | str] = queue.SimpleQueue()
         self._thread = threads.start("record", self._run, threading.get_native_id())
