@@ -164,7 +164,7 @@ def test_any_attempt_can_be_chosen(tmp_path, report):
 
 
 def test_a_record_too_large_for_memory_gets_one_message(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(reader, "_size", lambda paths: 1 << 60)
+    monkeypatch.setattr(reader, "align", lambda *_: bytearray(1 << 60))
     for words in (["report"], ["compare", str(tmp_path)]):
         assert main([*words, str(write(tmp_path))]) == 1
         out, err = capsys.readouterr()

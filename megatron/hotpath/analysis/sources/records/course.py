@@ -41,4 +41,4 @@ def joined(parts: Sequence[RankAttempt]) -> Course:
     last = len(whole.steps) - 1 - np.unique(whole.steps[::-1], return_index=True)[1]
     # An attempt that resumed from a checkpoint has dropped the steps that it has not yet run again.
     last = last[whole.steps[last] <= parts[-1].last_step]
-    return Course(*(column[last] for column in whole))
+    return Course._make(column[last] for column in whole)
