@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from megatron.hotpath.formats.advice import ASYNC_SAVE, PADDED_EXPERTS, RANK_CAPACITY
+from megatron.hotpath.formats.advice import table
+from megatron.hotpath.formats.advice.remedy import sentences
+from megatron.hotpath.formats.advice.setup import Setup
 from megatron.hotpath.formats.frames import OUR_THREAD
 
 Cause = Literal["file_io", "host_sync"]
@@ -38,11 +40,13 @@ _RERUN = ("rerun_state_machine.py",)
 _TRAINING = ("training/training.py", "bridge/training/train.py")
 _BRIDGE_UTILS = "bridge/training/utils/train_utils.py"
 _OURS = "/".join(__name__.split(".")[:2]) + "/"
-_FIXED_SIZES = (
-    f"No patch can remove that, but fixed sizes do. {PADDED_EXPERTS} drops each expert's tokens "
-    "over its capacity, which changes the loss, and computes on padding. From Core 0.18, with "
-    f"HybridEP installed, {RANK_CAPACITY} waits only at the end of the backward pass, and repeats "
-    "a step that overflows. docs/timing.md compares them."
+_ANY_JOB = Setup()  # a stack does not show the job's settings
+_FIXED_SIZES = sentences(
+    _ANY_JOB,
+    "No patch can remove that, but fixed sizes do.",
+    table.PADDED_EXPERTS,
+    table.RANK_CAPACITY,
+    "docs/timing.md compares them.",
 )
 
 SITES = (
@@ -73,7 +77,8 @@ SITES = (
         ("_run", "run", "write", "flush"),
         "TensorBoard's writer appends the logged scalars to its event file.",
         None,
-        "Nothing to do while it stays on its own thread; --tensorboard-log-interval thins it.",
+        "Nothing to do while it stays on its own thread. For fewer writes, "
+        f"{table.FEWER_SCALARS.worded(_ANY_JOB)}.",
     ),
     KnownSite(
         "file_io",
@@ -97,7 +102,7 @@ SITES = (
         ("save_checkpoint",),
         "Megatron is saving a checkpoint.",
         None,
-        f"Save less often (--save-interval), or in the background: {ASYNC_SAVE}.",
+        sentences(_ANY_JOB, table.SAVE_LESS_OFTEN, table.ASYNC_SAVE),
     ),
     KnownSite(
         "host_sync",
@@ -105,7 +110,7 @@ SITES = (
         ("sync_all_async_calls", "maybe_finalize_async_calls", "maybe_finalize_async_save"),
         "While an --async-save is pending, the ranks agree in every step whether it has finished.",
         None,
-        "It ends with the save. Faster storage for --save shortens that.",
+        "It ends with the save. Faster storage shortens that.",
     ),
     KnownSite(
         "host_sync",
@@ -207,8 +212,7 @@ SITES = (
         ("_communicate",),
         "Megatron waits for the GPU after each batched transfer between pipeline stages.",
         None,
-        "--hotpath-enable pipeline-waits removes that, but has not run on real GPUs. An "
-        "interleaved pipeline (--num-layers-per-virtual-pipeline-stage) does not batch them.",
+        sentences(_ANY_JOB, table.PIPELINE_WAITS, "An interleaved pipeline does not batch them."),
     ),
     KnownSite(
         "host_sync",
@@ -251,7 +255,7 @@ SITES = (
         ("sinkhorn",),
         "Sinkhorn routing reads its error after each iteration, to decide whether to stop.",
         None,
-        "Only another --moe-router-load-balancing-type avoids that, and it changes the loss.",
+        "Only another kind of load balancing avoids that, and it changes the loss.",
     ),
 )
 

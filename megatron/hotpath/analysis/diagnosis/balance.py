@@ -1,15 +1,18 @@
 """Finds work that is spread unevenly over ranks and microbatches, or over a pipeline's stages."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from megatron.hotpath.analysis.diagnosis import spare_memory
 from megatron.hotpath.analysis.diagnosis.candidates import Candidate, name_phase, ranks_of
 from megatron.hotpath.analysis.grids import peer_mean, quantile, rows_by_group
 from megatron.hotpath.analysis.model.predictions import Prediction
 from megatron.hotpath.analysis.model.replay import StepModel
 from megatron.hotpath.analysis.model.work import Fix, Work
+from megatron.hotpath.analysis.setups import setup_of
+from megatron.hotpath.formats.advice import rules, table
+from megatron.hotpath.formats.advice.remedy import sentences
 
 
 def uneven_work(model: StepModel, work: Work) -> Candidate:
@@ -40,10 +43,16 @@ def uneven_work(model: StepModel, work: Work) -> Candidate:
         )
     else:
         evidence = "Microbatches differ in length, and others wait for the long ones."
-    advice = (
-        "Give ranks and microbatches equal work. With packed sequences, balance them by the sum of "
-        "their squared lengths. With experts, see --moe-router-load-balancing-type and "
-        "--moe-expert-capacity-factor. `hotpath capture DIR modules` shows which part varies."
+    setup = setup_of(run)
+    advice = sentences(
+        setup,
+        "Give ranks and microbatches equal work.",
+        "With packed sequences, balance them by the sum of their squared lengths."
+        if rules.packed(setup) or not setup.known
+        else "",
+        table.BALANCING_LOSS,
+        table.EXPERT_CAPACITY,
+        "`hotpath capture DIR modules` shows which part varies.",
     )
     return Candidate("uneven_work", [], evidence, advice, Fix(over, evens_microbatches=True))
 
@@ -65,15 +74,14 @@ def stage_imbalance(model: StepModel, work: Work, predictions: list[Prediction])
     excess = peer_mean(excess[:, None], stages.tolist())[:, 0]
     top = int(excess.argmax())
     stage, last = int(stages[top]), model.layout.stage_count - 1
-    flag = {
-        0: "--decoder-first-pipeline-num-layers",
-        last: "--decoder-last-pipeline-num-layers",
-    }.get(stage, "--pipeline-model-parallel-layout")
     phase = max(over, key=lambda name: over[name][top].sum())
     moves = [each for each in predictions if each.change == "move_layer"]
-    advice = f"Give that stage fewer layers with {flag}, or take other work off it."
-    if not moves and not spare_memory.on_gpus(run):
-        advice = "Take work off that stage. Before you move a layer, free GPU memory for it."
+    setup = replace(setup_of(run), slow_stage=stage)
+    advice = "Take work off that stage."
+    if not moves and not setup.has_room("gpu"):
+        advice += " Before you move a layer, free GPU memory for it."
+    elif fewer := sentences(setup, table.FEWER_LAYERS):
+        advice = f"{fewer.removesuffix('.')}, or take other work off it."
     return Candidate(
         "stage_imbalance",
         ranks_of(run, excess >= excess[top] / 2),

@@ -21,7 +21,9 @@ from megatron.hotpath.analysis.sources.traces.summary import (
     RankSummary,
 )
 from megatron.hotpath.base.text import counted
-from megatron.hotpath.formats.advice import EXPANDABLE_SEGMENTS
+from megatron.hotpath.formats.advice import table
+from megatron.hotpath.formats.advice.remedy import sentences
+from megatron.hotpath.formats.advice.setup import Setup
 from megatron.hotpath.formats.known_sites import KnownSite
 from megatron.hotpath.formats.phases import OCCASIONAL
 
@@ -30,8 +32,13 @@ _ADVICE: dict[Cause, str] = {
     "slow call holds up every rank.",
     "host_sync": "Keep the value on the GPU, or read it a step later; copy to and from pinned "
     "memory with non_blocking=True.",
-    "allocator": "The caching allocator is still going to the driver. Remove empty_cache() calls "
-    f"(--empty-unused-memory-level 0), leave more memory free, or set {EXPANDABLE_SEGMENTS}.",
+    "allocator": sentences(
+        Setup(),  # a trace has no settings
+        "The caching allocator is still going to the driver. Remove empty_cache() calls, and leave "
+        "more memory free.",
+        table.KEEP_THE_CACHE,
+        table.EXPANDABLE_SEGMENTS,
+    ),
 }
 _LIBRARIES = ("torch/", "numpy/", "<frozen", "pathlib", "logging/")
 

@@ -3,8 +3,10 @@
 import numpy as np
 
 from megatron.hotpath.analysis.grids import Grid, Mask, mean
+from megatron.hotpath.analysis.setups import setup_of
 from megatron.hotpath.analysis.sources.run import Run
-from megatron.hotpath.formats.advice import EXPANDABLE_SEGMENTS
+from megatron.hotpath.formats.advice import table
+from megatron.hotpath.formats.advice.remedy import either, sentences
 
 # The most file traffic that is normal for one microbatch. A DataLoader's pipes and the log are
 # counted too, and stay well below these limits.
@@ -16,11 +18,6 @@ ORDINARY_FILE_TRAFFIC = {
 }
 _FAULT_MS = 0.005  # a generous estimate of the kernel's time for one minor page fault
 NEW_PAGE_MS = 0.025  # likewise, for a page that a virtual machine must first get from its host
-
-MEMORY_ADVICE = (
-    f"Set {EXPANDABLE_SEGMENTS}, or free some memory: a smaller --micro-batch-size, or more "
-    "recomputation."
-)
 
 
 def heavy_file_traffic(run: Run, counts: dict[str, Grid] | None = None) -> Mask:
@@ -67,6 +64,13 @@ def describe_file_calls(run: Run, row: int, steps: Mask) -> str:
         f"{text}had {each('major_faults'):,.0f} major page faults, and spent "
         f"{each('kernel_us') / 1000:,.0f} ms in the kernel, where calls such as stat and fsync go,"
     )
+
+
+def memory_advice(run: Run) -> str:
+    """Return the advice for an allocator that runs out of memory and tries again."""
+    setup = setup_of(run)
+    ways = either(setup, table.SMALLER_MICROBATCH, table.RECOMPUTATION, "use more GPUs")
+    return sentences(setup, table.EXPANDABLE_SEGMENTS, f"To leave more memory free, {ways}.")
 
 
 def audit_advice(run: Run, steps: Mask) -> str:

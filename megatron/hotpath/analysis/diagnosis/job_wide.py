@@ -29,6 +29,10 @@ from megatron.hotpath.analysis.grids import (
 )
 from megatron.hotpath.analysis.model.replay import StepModel
 from megatron.hotpath.analysis.model.work import PARTS, Work
+from megatron.hotpath.analysis.setups import setup_of
+from megatron.hotpath.formats.advice import table
+from megatron.hotpath.formats.advice.remedy import sentences
+from megatron.hotpath.formats.advice.setup import Setup
 
 _NEARBY = 5  # counters are summed over this many steps, since the kernel's clock is coarse
 _TICK_MS = 10  # the kernel's clock tick. One or two ticks land in system time by chance
@@ -102,7 +106,7 @@ class JobWideCauses:
             f"The CUDA allocator ran out of memory, emptied its cache and tried again "
             f"{name_steps(run, steps)}; each retry waits for the GPU. {name_rank(run, top)} "
             f"had the most: {retries[top].sum():,.0f}.",
-            host_counters.MEMORY_ADVICE,
+            host_counters.memory_advice(run),
             self.step_ms * 0 if lost is None else lost,
             certain=True,
         )
@@ -185,9 +189,7 @@ class JobWideCauses:
             ranks,
             f"Every {every} steps the job stalls for {stalls[steps].mean():,.0f} ms, in "
             f"{name_phase(self.run, phase)}: {name_steps(self.run, steps)}.",
-            f"Look for what is done every {every} steps: --log-interval, "
-            "--tensorboard-log-interval, a callback, or a monitor on the node. `hotpath capture "
-            f"DIR audit --steps {min(every, 100)}` lists the file calls and host waits.",
+            _for_a_period(setup_of(self.run), every),
             stalls * steps,
         )
 
@@ -231,6 +233,20 @@ class JobWideCauses:
             by_phase = {name: mean(run.own_ms(name), axis=0) for name in PARTS[part]}
             part = max(by_phase, key=lambda p: by_phase[p][slow].mean() - by_phase[p][usual].mean())
         return GrownPhase(part, ranks)
+
+
+def _for_a_period(setup: Setup, every: int) -> str:
+    logs = {"log_interval": table.LOG_LESS_OFTEN, "tensorboard_log_interval": table.FEWER_SCALARS}
+    ways = [logs[name].worded(setup) for name in logs if setup.get(name) == every]
+    suspects = "a callback, or a monitor on the node"
+    return sentences(
+        setup,
+        f"The job logs every {every} steps, so {' and '.join(ways)}." if ways else "",
+        f"Look for what {'else ' if ways else ''}is done every {every} steps: "
+        f"{suspects if setup.known else f'logging, {suspects}'}.",
+        f"`hotpath capture DIR audit --steps {min(every, 100)}` lists the file calls and host "
+        "waits.",
+    )
 
 
 def _median_over_ranks(grid: Grid) -> Series:

@@ -7,6 +7,7 @@ Lateness that moves between ranks is no rank's fault, and is left to `balance`.
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,9 @@ from megatron.hotpath.analysis.grids import (
 )
 from megatron.hotpath.analysis.model.replay import StepModel
 from megatron.hotpath.analysis.model.work import PARTS, Fix, Work
+from megatron.hotpath.analysis.setups import setup_of
+from megatron.hotpath.formats.advice import table, variables
+from megatron.hotpath.formats.advice.remedy import either, sentences
 
 _COMPUTE = ("forward", "backward", "optimizer")
 _STRETCH = 11  # the length, in steps, of a run of late steps that counts as steady
@@ -203,6 +207,17 @@ class LateRanks:
     def _baseline(self, part: str, grid: Grid) -> Grid:
         return peer_baseline(grid, self.stages if part in _COMPUTE else self.everyone)
 
+    def _blocking_variables(self, top: int) -> str:
+        """Return the advice to unset the variables that slow this rank, unless all have them."""
+        setup, starts = setup_of(self.run), self.run.starts
+
+        def advice(row: int) -> str:
+            own = replace(setup, environment=starts[row].environment)
+            return sentences(own, *variables.SLOW_THE_HOST)
+
+        found = advice(top)
+        return found if found and any(advice(row) != found for row in range(len(starts))) else ""
+
     def _explain(
         self, cause: Cause, rows: Mask, top: int, steps: Mask, late_ms: float
     ) -> _Explanation:
@@ -212,7 +227,7 @@ class LateRanks:
             retries = np.nansum(run.counts["allocator_retries"][top])
             return _Explanation(
                 f"Its CUDA allocator ran out of memory and tried again {retries:,.0f} times.",
-                host_counters.MEMORY_ADVICE,
+                host_counters.memory_advice(run),
             )
         if cause == "file_io":
             calls = host_counters.describe_file_calls(run, top, steps)
@@ -221,12 +236,15 @@ class LateRanks:
             )
         if cause == "cpu_contention":
             cores = f" It may run on cores {cpus}." if (cpus := run.starts[top].cpus) else ""
+            more = "give each rank more cores (--cpus-per-task under Slurm)"
+            ways = either(setup_of(run), "look for other processes", more, table.FEWER_WORKERS)
             return _Explanation(
                 f"It queued for a CPU core {self.queued[top, steps].mean():,.1f} ms longer than "
                 f"its peers did.{cores}",
-                "Look for other processes on its node, give each rank more cores "
-                "(--cpus-per-task), or lower --num-workers.",
+                f"On its node, {ways}.",
             )
+        if blocking := self._blocking_variables(top):
+            return _Explanation("Its environment differs from its peers'.", blocking)
         pages = self.new_pages[top, steps].mean()
         kernel_ms = self._beyond_peers(run.counts["kernel_us"] / 1000)[top, steps].mean()
         if min(kernel_ms, host_counters.NEW_PAGE_MS * pages) >= late_ms / 2:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from megatron.hotpath.analysis.diagnosis import host_counters, spare_memory
+from megatron.hotpath.analysis.diagnosis import host_counters
 from megatron.hotpath.analysis.diagnosis.balance import describe_gains
 from megatron.hotpath.analysis.diagnosis.candidates import ranks_of
 from megatron.hotpath.analysis.diagnosis.thresholds import MIN_RECURRENCES, MOSTLY_IDLE
@@ -12,9 +12,14 @@ from megatron.hotpath.analysis.findings import Finding
 from megatron.hotpath.analysis.grids import max_over_ranks, mean, quantile
 from megatron.hotpath.analysis.model.predictions import PipelineAnalysis, Prediction
 from megatron.hotpath.analysis.model.replay import StepModel
+from megatron.hotpath.analysis.setups import setup_of
 from megatron.hotpath.analysis.sources.run import Run
+from megatron.hotpath.formats.advice import table, variables
+from megatron.hotpath.formats.advice.remedy import sentences
+from megatron.hotpath.formats.advice.setup import Setup
 
 _MIN_SHARE = 0.1  # of the step, for a finding
+_MIN_GRADIENTS_SHARE = 0.25  # of the communication, for advice about data parallelism
 _MIN_COMM_SHARE_ON_CPUS = 1 / 3  # higher, since a CPU's transfers take the cores that would compute
 
 
@@ -33,11 +38,17 @@ def pipeline_bubble(
     if round(least.idle_ms, 1) == round(most.idle_ms, 1):
         spread = f"{low} on each"
     microbatches = "microbatches" if schedule.microbatches > 1 else "microbatch"
-    advice = "Use more microbatches, virtual stages, or fewer stages."
-    if not spare_memory.on_gpus(model.run):
-        advice = "Use more microbatches. The GPUs have no room for virtual stages, or fewer stages."
-    elif not spare_memory.for_fewer_stages(model.run):
-        advice = "Use more microbatches or virtual stages. The GPUs have no room for fewer stages."
+    setup = setup_of(model.run)
+    # The replay knows each stage's own layers, so it may rule out what the settings allow.
+    divides = any(each.change == "virtual_stages" for each in predictions)
+    advice = sentences(
+        setup,
+        table.LARGER_BATCH,
+        table.VIRTUAL_STAGES if divides or table.VIRTUAL_STAGES.lacks_room(setup) else "",
+        "Fewer stages wait less."
+        if setup.has_room("layers")
+        else "The GPUs have no room for fewer stages.",
+    )
     yield Finding(
         "pipeline_bubble",
         [],
@@ -59,6 +70,7 @@ def exposed_comm(model: StepModel) -> Iterator[Finding]:
         comm_ms
         + model.hop_ms * 2 * max_over_ranks(run.counts["microbatches"]) * run.starts[0].chunks
     )
+    gradients_share = float(model.transfer_ms.sum() / max(comm_ms.sum(), 1e-9))
     if not run.on_device:
         comm_ms, share = (
             comm_ms - max_over_ranks(run.counts["cpu_wait_us"]) / 1000,
@@ -79,8 +91,30 @@ def exposed_comm(model: StepModel) -> Iterator[Finding]:
         run.ranks,
         float((replayed - model.replay(model.work, transfers=False)).mean()),
         evidence,
-        "Use --overlap-grad-reduce and --overlap-param-gather. If they are on, raise "
-        "--global-batch-size, or check the network with NCCL_DEBUG=INFO.",
+        _for_communication(setup_of(run), gradients_share),
+    )
+
+
+def _for_communication(setup: Setup, gradients_share: float) -> str:
+    """Return the advice for exposed communication, of which that share is for the update."""
+    causes = sentences(setup, *variables.SLOW_COMMUNICATION)
+    if gradients_share < _MIN_GRADIENTS_SHARE:
+        return sentences(
+            setup,
+            causes,
+            "Most of it is between tensor, context, expert or pipeline ranks, so keep those groups "
+            "small, and each within a node.",
+            "" if causes else table.NCCL_LOG,
+        )
+    if causes:
+        return sentences(setup, causes, table.OVERLAP)
+    is_on = setup.has("overlap_grad_reduce") and not table.OVERLAP.fits(setup)
+    return sentences(
+        setup,
+        "The overlap is on already." if is_on else table.OVERLAP,
+        table.LARGER_BATCH,
+        table.NCCL_LOG,
+        "`hotpath capture DIR profile` shows each collective." if setup.known else "",
     )
 
 
@@ -98,20 +132,7 @@ def launch_bound(run: Run, on_calls_ms: float) -> Iterator[Finding]:
     # Require most ranks: where a group waits for one slow host, that host alone looks the same.
     if rows.mean() < 0.5 + 0.5 / len(rows) or _in_one_graph(run):
         return
-    settings = run.shown[-1].start.settings if run.shown else {}
-    advice = (
-        "Use --cuda-graph-impl full_iteration with --optimizer-cuda-graph (up to Core 0.17, "
-        "--cuda-graph-impl local --cuda-graph-scope full_iteration); NaN checks can stay on."
-    )
-    if settings.get("cuda_graph_impl", "none") == "none":
-        advice += (
-            " Where shapes vary, as with experts, --cuda-graph-impl transformer_engine graphs the "
-            "rest of each layer."
-        )
-    if not spare_memory.on_gpus(run):
-        advice = "CUDA graphs would help, but they take GPU memory, and this job has none to spare."
-    elif spare_memory.for_larger_microbatches(run):
-        advice += " A larger --micro-batch-size helps too."
+    advice = _for_a_slow_host(setup_of(run))
     share = min(1.0, float(mean(starved_share[rows], axis=1).mean()))
     if run.traced:
         cost = float(mean(idle_ms[rows], axis=1).min())
@@ -127,6 +148,15 @@ def launch_bound(run: Run, on_calls_ms: float) -> Iterator[Finding]:
         )
         advice += " `hotpath capture DIR profile` measures how long the GPU is idle."
     yield Finding("launch_bound", ranks_of(run, rows), cost, evidence, advice)
+
+
+def _for_a_slow_host(setup: Setup) -> str:
+    if causes := sentences(setup, *variables.SLOW_THE_HOST):
+        return causes
+    return sentences(setup, table.WHOLE_GRAPH, table.LAYER_GRAPHS, table.LARGER_MICROBATCH) or (
+        "Neither more CUDA graphs nor larger microbatches fit this job's settings. Give each rank "
+        "cores of its own, and take Python work out of the layers."
+    )
 
 
 def _in_one_graph(run: Run) -> bool:

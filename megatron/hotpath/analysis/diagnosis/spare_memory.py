@@ -3,11 +3,16 @@
 Each answer is True where the record cannot tell, as in a trace or on a CPU.
 """
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from megatron.hotpath.analysis.grids import Series, max_over_ranks
-from megatron.hotpath.analysis.model.predictions import Prediction
 from megatron.hotpath.analysis.sources.run import Run
+from megatron.hotpath.formats.advice.setup import Memory
+
+if TYPE_CHECKING:
+    from megatron.hotpath.analysis.model.predictions import Prediction
 
 _MARGIN = 0.03  # the share of a GPU that must stay free
 _SOME = 0.1  # the share of a GPU or a host that a change of unknown cost is taken to need
@@ -27,44 +32,30 @@ def _fits_on_gpus(run: Run, more_bytes: Series | float = 0, share: float = 0) ->
     return not (needed > (1 - _MARGIN - share) * totals).any()
 
 
-def for_larger_microbatches(run: Run) -> bool:
-    """Return whether twice the activations would fit. An old record counts all memory as those."""
+def has_room(run: Run, memory: Memory) -> bool:
+    """Return whether every GPU, or every host, has the memory that a change takes."""
     if run.traced:
         return True
-    return _fits_on_gpus(run, _latest(run, "allocated_bytes") - _latest(run, "held_bytes"))
+    if memory == "host":
+        used, limit = _latest(run, "host_used_bytes"), _latest(run, "host_limit_bytes")
+        return "host" not in run.short_of and not (used > (1 - _SOME) * limit).any()
+    if memory == "gpu":
+        return _fits_on_gpus(run, share=_SOME)
+    # An old record has no count of what is held between steps, so all memory counts as either kind.
+    held, allocated = _latest(run, "held_bytes"), _latest(run, "allocated_bytes")
+    if memory == "activations":
+        return _fits_on_gpus(run, allocated - held)
+    return _fits_on_gpus(run, np.where(held > 0, held, allocated))
 
 
-def for_fewer_stages(run: Run) -> bool:
-    """Return whether each GPU could hold twice as many layers."""
-    if run.traced:
-        return True
-    held = _latest(run, "held_bytes")
-    return _fits_on_gpus(run, np.where(held > 0, held, _latest(run, "allocated_bytes")))
+def that_fit(run: Run, predictions: list["Prediction"]) -> list["Prediction"]:
+    """Return the predictions, without one that moves a layer to GPUs that have no room for it."""
 
-
-def on_gpus(run: Run) -> bool:
-    """Return whether every GPU has some room, as CUDA graphs and virtual stages need."""
-    return bool(run.traced) or _fits_on_gpus(run, share=_SOME)
-
-
-def that_fit(run: Run, predictions: list[Prediction]) -> list[Prediction]:
-    """Return the predictions whose changes the GPUs have room for."""
-
-    def fits(prediction: Prediction) -> bool:
-        if prediction.change == "move_layer" and not run.traced:
-            rows = np.array([start.stage == prediction.to_stage for start in run.starts])
-            layers = np.array([start.layers or np.inf for start in run.starts])
-            return _fits_on_gpus(
-                run, np.where(rows, _latest(run, "allocated_bytes") / layers, np.nan)
-            )
-        return prediction.change != "virtual_stages" or on_gpus(run)
+    def fits(prediction: "Prediction") -> bool:
+        if prediction.change != "move_layer" or run.traced:
+            return True
+        rows = np.array([start.stage == prediction.to_stage for start in run.starts])
+        layers = np.array([start.layers or np.inf for start in run.starts])
+        return _fits_on_gpus(run, np.where(rows, _latest(run, "allocated_bytes") / layers, np.nan))
 
     return list(filter(fits, predictions))
-
-
-def on_hosts(run: Run) -> bool:
-    """Return whether every node has some room, as more workers and a copied checkpoint need."""
-    if run.traced:
-        return True
-    used, limit = _latest(run, "host_used_bytes"), _latest(run, "host_limit_bytes")
-    return "host" not in run.short_of and not (used > (1 - _SOME) * limit).any()

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron.hotpath.analysis.diagnosis import spare_memory
 from megatron.hotpath.analysis.diagnosis.candidates import (
     Candidate,
     name_rank,
@@ -17,8 +16,10 @@ from megatron.hotpath.analysis.diagnosis.thresholds import MIN_RECURRENCES, Thre
 from megatron.hotpath.analysis.grids import max_over_ranks, mean, peer_baseline, quantile
 from megatron.hotpath.analysis.model.replay import StepModel
 from megatron.hotpath.analysis.model.work import Fix
+from megatron.hotpath.analysis.setups import setup_of
 from megatron.hotpath.analysis.sources.run import Run
-from megatron.hotpath.formats.advice import ASYNC_SAVE
+from megatron.hotpath.formats.advice import table
+from megatron.hotpath.formats.advice.remedy import sentences
 
 
 class GcPauses(NamedTuple):
@@ -45,12 +46,12 @@ def gc_pauses(model: StepModel, thresholds: Thresholds) -> GcPauses:
     # If many ranks that each pause seldom cost more than the few that pause most, name them all.
     if max_over_ranks(paused[rows]).mean() < 0.75 * by_step.mean():
         rows = (paused >= thresholds.cost).any(axis=1)
-    advice = (
-        "Remove any gc.collect() from the step. Add --hotpath-enable steady-gc, so that "
-        "collections are short, and all ranks make them together."
+    advice = sentences(
+        setup_of(run),
+        "Remove any gc.collect() from the step, and make fewer Python objects in it.",
+        table.STEADY_GC,
+        table.MANUAL_GC,
     )
-    if run.traced:
-        advice += " Without hotpath, use --manual-gc --manual-gc-interval N."
     steps = name_steps(run, by_step >= thresholds.cost)
     candidate = Candidate(
         "gc",
@@ -85,9 +86,7 @@ def data_waits(model: StepModel, thresholds: Thresholds) -> Iterator[Candidate]:
         return
     others = "" if rows.all() else f", against {usual:,.1f} ms on the other ranks"
     steps = name_steps(run, max_over_ranks(lost) >= min(thresholds.steady, thresholds.burst))
-    advice = "Raise --num-workers, and keep heavy work out of the dataset."
-    if not spare_memory.on_hosts(run):
-        advice = "Keep heavy work out of the dataset: the host has no memory for more workers."
+    advice = sentences(setup_of(run), table.MORE_WORKERS, "Keep heavy work out of the dataset.")
     yield Candidate(
         "data_wait",
         ranks_of(run, rows),
@@ -107,12 +106,16 @@ def saves(run: Run, thresholds: Thresholds) -> Candidate:
     each = " and ".join(filter(None, [", ".join(took[:-1]), *took[-1:]]))
     if len(took) > 4:
         each = f"{by_step[long_enough].min():,.0f} to {by_step.max():,.0f}"
-    advice = f"Use a longer --save-interval, faster storage for --save, or {ASYNC_SAVE}."
-    if not spare_memory.on_hosts(run):
-        advice = (
-            "Use a longer --save-interval, or faster storage for --save. The host has no memory "
-            "for the copy that an asynchronous save keeps."
-        )
+    setup = setup_of(run)
+    advice = sentences(
+        setup,
+        "Saves are in the background already, so the wait is for the copy to the host, or for the "
+        "save before."
+        if setup.has("async_save")
+        else table.ASYNC_SAVE,
+        table.SAVE_LESS_OFTEN,
+        "Faster storage shortens a save.",
+    )
     return Candidate(
         "checkpoint",
         ranks_of(run, (saving >= thresholds.cost).any(axis=1)),

@@ -8,6 +8,9 @@ from megatron.hotpath.analysis.failures import plan_command
 from megatron.hotpath.analysis.failures.failure import Failure, GpuCause, GpuFigures
 from megatron.hotpath.base.text import binary_size, counted
 from megatron.hotpath.formats import advice, memory
+from megatron.hotpath.formats.advice import rules, table
+from megatron.hotpath.formats.advice.remedy import either
+from megatron.hotpath.formats.advice.setup import Setup
 from megatron.hotpath.formats.memory import OutOfMemory
 from megatron.hotpath.formats.phases import Phase
 from megatron.hotpath.liveness.pulses import Job
@@ -52,7 +55,10 @@ def explain(failure: Failure, job: Job) -> Failure:
         return replace(failure, advice=unknown, memory=GpuFigures(None))
 
     cause = _cause(state, past, heartbeat.steps_done)
-    why, what = _diagnosis(cause, state, past, failure, heartbeat.steps_done)
+    setup = replace(past.setup, on_gpu=True)
+    if state.launch and not setup.known:  # the job ended before its first step
+        setup = Setup.of_flags(state.launch.flags)
+    why, what = _diagnosis(cause, state, past, failure, heartbeat.steps_done, setup)
     asked = _request(state) if state.asked else failure.evidence.partition("\n")[0].rstrip(".")
     command = plan_command.for_job(state, job.world_size)
     if state.launch:
@@ -157,9 +163,15 @@ def _use(state: OutOfMemory) -> str:
 
 
 def _diagnosis(
-    cause: GpuCause, state: OutOfMemory, past: "History", failure: Failure, steps_done: int
+    cause: GpuCause,
+    state: OutOfMemory,
+    past: "History",
+    failure: Failure,
+    steps_done: int,
+    setup: Setup,
 ) -> tuple[str, str]:
     """Return the sentence that names the cause, and the advice for it."""
+    expand = "" if state.expandable else table.EXPANDABLE_SEGMENTS.worded(setup)
     if cause == "growth" and past.gpu:
         return f"Memory grew {past.gpu.words}.", advice.FIND_GPU_LEAK
     if cause == "fragmentation":
@@ -172,15 +184,15 @@ def _diagnosis(
                 "Expandable segments are on already, so leave more memory free. Blocks that are "
                 "cached for one stream cannot serve another."
             )
-        return why, f"Set {advice.EXPANDABLE_SEGMENTS}."
+        return why, f"To close the gaps, {expand}." if expand else "Leave more memory free."
     if cause == "outside_torch":
         return _outside_torch(state)
-    why, what = _too_large(state, failure, steps_done)
+    why, what = _too_large(state, failure, steps_done, setup)
     if state.allowed and (state.free or 0) >= (state.asked or 0):
         what = f"Raise the memory fraction, since the GPU itself had room. If it must stay: {what}"
-    if _in_gaps(state) >= _MUCH_IN_GAPS * state.total and not state.expandable:
+    if _in_gaps(state) >= _MUCH_IN_GAPS * state.total and expand:
         gaps = binary_size(_in_gaps(state))
-        what += f" Up to {gaps} in gaps can be won back with {advice.EXPANDABLE_SEGMENTS}."
+        what += f" To win back up to {gaps} in gaps, {expand}."
     return why, what
 
 
@@ -205,8 +217,14 @@ def _outside_torch(state: OutOfMemory) -> tuple[str, str]:
     return why, "The job leaves too little for CUDA, cuBLAS and NCCL, so make it a few GiB smaller."
 
 
-def _too_large(state: OutOfMemory, failure: Failure, steps_done: int) -> tuple[str, str]:
-    words = plan_command.Wording(state.launch)
+def _too_large(
+    state: OutOfMemory, failure: Failure, steps_done: int, setup: Setup
+) -> tuple[str, str]:
+    kinds = "tensor" if rules.local_layers(setup) else "tensor or context"
+    split = f"use more {kinds} parallelism"
+    fewer_activations = either(setup, table.SMALLER_MICROBATCH, table.RECOMPUTATION, split)
+    spread = table.DISTRIBUTED_OPTIMIZER.worded(setup) or "use more GPUs"
+    less_state = f"use more tensor or pipeline parallelism, or {spread}"
     if (state.asked or 0) > state.total:
         why = "That one request is larger than the GPU."
     elif failure.phase == memory.LOADING:
@@ -224,15 +242,15 @@ def _too_large(state: OutOfMemory, failure: Failure, steps_done: int) -> tuple[s
         )
         return why, (
             "Look for what differs in this step, such as longer sequences, more tokens for this "
-            f"rank's experts, or a callback. Or leave room for it: {words.fewer_activations()}."
+            f"rank's experts, or a callback. Or leave room for it: {fewer_activations}."
         )
     if failure.phase == Phase.EVALUATION.key:
-        return why, f"Evaluate with smaller microbatches, or free memory: {words.less_state()}."
-    less = f"Hold less of the model and the optimizer's state on each GPU: {words.less_state()}."
+        return why, f"Evaluate with smaller microbatches, or free memory: {less_state}."
+    less = f"Hold less of the model and the optimizer's state on each GPU: {less_state}."
     if failure.phase not in (Phase.FORWARD.key, Phase.BACKWARD.key, Phase.DATA.key):
         return why, f"{less} Smaller microbatches and recomputation do not help here."
     if state.at_rest:
         why += f" It held {binary_size(state.at_rest)} before the step began."
     if state.at_rest >= _MOSTLY_AT_REST * state.total:
-        return why, f"{less} Or, for a smaller gain, {words.fewer_activations()}."
-    return why, f"Hold fewer activations: {words.fewer_activations()}."
+        return why, f"{less} Or, for a smaller gain, {fewer_activations}."
+    return why, f"Hold fewer activations: {fewer_activations}."

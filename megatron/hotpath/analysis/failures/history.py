@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron.hotpath.analysis.diagnosis import growth
-from megatron.hotpath.analysis.sources.records.rank_file import read_rank_file
+from megatron.hotpath.analysis.sources.records.rank_file import RankAttempt, read_rank_file
 from megatron.hotpath.analysis.sources.records.reader import ALL_STEPS
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.formats import record
+from megatron.hotpath.formats.advice.setup import Setup
 from megatron.hotpath.formats.phases import PHASES
 from megatron.hotpath.liveness.pulses import Job
 
@@ -17,6 +18,7 @@ _FEWEST_STEPS = 3  # fewer than for a finding, since a fast leak ends a job in a
 
 
 class History(NamedTuple):
+    setup: Setup  # the whole job's, from rank 0
     start: record.Start | None = None  # None if this attempt left no record
     last_step: int | None = None
     gpu: growth.Growth | None = None
@@ -26,21 +28,29 @@ class History(NamedTuple):
     host_bytes: int = 0  # of the rank and its children, in its last recorded step
 
 
-def read(job: Job, rank: int) -> History:
+def _failed_attempt(job: Job, rank: int, steps: range) -> RankAttempt | None:
     parts = []
     with contextlib.suppress(OSError, UsageError):
-        if (path := job.directory / record.file_name(rank)).is_file():
-            parts = read_rank_file(path, ALL_STEPS).parts
+        if rank in job.heartbeats and (path := job.directory / record.file_name(rank)).is_file():
+            parts = read_rank_file(path, steps).parts
     # Both times are by the rank's own clock.
-    if not parts or (part := parts[-1]).start.time < job.heartbeats[rank].started:
-        return History()
+    return parts[-1] if parts and parts[-1].start.time >= job.heartbeats[rank].started else None
+
+
+def read(job: Job, rank: int) -> History:
+    part = _failed_attempt(job, rank, ALL_STEPS)
+    first = _failed_attempt(job, 0, range(0)) if rank else part
+    setup = Setup.of(first.start) if first else Setup()
+    if part is None:
+        return History(setup)
     if not part.steps:
-        return History(part.start)
+        return History(setup, part.start)
     # The first step's counts are read before the optimizer has made its state.
     steps = np.array(part.steps)[1:]
     counts = dict(zip(record.COUNTS, part.take_rows()[1:, 3 * len(PHASES) :].T, strict=False))
     lacks_host = len(steps) and not counts["host_bytes"].any()
     return History(
+        setup,
         part.start,
         part.last_step,
         growth.on_gpu(steps, counts, part.start.gpu_bytes or 0, _FEWEST_STEPS),

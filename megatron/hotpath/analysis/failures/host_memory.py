@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Literal
 from megatron.hotpath.analysis.failures.failure import Failure, HostFigures
 from megatron.hotpath.base.text import binary_size
 from megatron.hotpath.formats import advice, memory
+from megatron.hotpath.formats.advice import table
+from megatron.hotpath.formats.advice.remedy import either
 from megatron.hotpath.formats.memory import HostMemory
 from megatron.hotpath.formats.phases import Phase
 from megatron.hotpath.liveness.pulses import Job
@@ -138,5 +140,6 @@ def _advice(failure: Failure, sample: HostMemory | None, past: "History", sign: 
             "what came after that: a very large sample, a callback, or a loop that does not end."
         )
     if sample and sample.workers > sample.own:
-        return f"Its child processes hold most, so use fewer loader workers. Or: {more.lower()}."
+        ways = either(past.setup, table.FEWER_WORKERS, f"{more[0].lower()}{more[1:]}")
+        return f"Its child processes hold most, so {ways}."
     return f"{more}, or keep less on the host: offloaded state, datasets in memory, loader workers."

@@ -8,6 +8,8 @@ import numpy as np
 from megatron.hotpath.analysis.grids import Grid
 from megatron.hotpath.analysis.model import pipeline
 from megatron.hotpath.analysis.model.replay import StepModel
+from megatron.hotpath.analysis.setups import setup_of
+from megatron.hotpath.formats.advice import table
 from megatron.hotpath.formats.schedule import Schedule
 
 _LATEST_STEPS = 50
@@ -54,6 +56,7 @@ class PipelineAnalysis:
         batch, piece = model.run.batches[-1], slice(-_LATEST_STEPS, None)
         self._model, self._columns = model, batch.columns[piece]
         self.schedule, self.ms = batch.schedule, model.passes(model.work, batch, piece)
+        self._setup = setup_of(model.run)
         self.hop_ms = model.hop_ms[self._columns]
         self.lengths = pipeline.length(self.schedule, self.ms, self.hop_ms)  # by lane and step
         layers = {start.stage: start.layers for start in model.run.starts}
@@ -64,7 +67,7 @@ class PipelineAnalysis:
         ]
 
     def predictions(self) -> list[Prediction]:
-        """Return the changes that would make the step shorter, the best first."""
+        """Return the changes that fit the job and would shorten its step, the best first."""
         now = self._step_ms(self.schedule, self.ms)
         found = [self._microbatches(now), self._virtual_stages(now), self._move_layer(now)]
         gaining = [each for each in found if each and each.gain_ms > 0]
@@ -90,10 +93,13 @@ class PipelineAnalysis:
     def _by_chunk(self) -> Grid:
         return self.ms.reshape(2, self.schedule.chunks, -1, *self.ms.shape[2:])
 
-    def _microbatches(self, now: float) -> Prediction:
+    def _microbatches(self, now: float) -> Prediction | None:
+        if not table.LARGER_BATCH.fits(self._setup):
+            return None
         twice = self.schedule._replace(microbatches=2 * self.schedule.microbatches)
         ms = np.concatenate([self._by_chunk()] * 2, axis=2).reshape(2, -1, *self.ms.shape[2:])
-        how = f"{twice.microbatches} microbatches, by doubling --global-batch-size"
+        batch_size = self._setup.name("global_batch_size")
+        how = f"{twice.microbatches} microbatches, by doubling {batch_size}"
         return Prediction("microbatches", now - self._step_ms(twice, ms) / 2, how)
 
     def _virtual_stages(self, now: float) -> Prediction | None:
@@ -101,8 +107,10 @@ class PipelineAnalysis:
         divisible = all((stage.layers or 0) % twice.chunks == 0 for stage in self.stages)
         if not divisible or twice.microbatches % twice.stages or not pipeline.can_run(twice):
             return None
+        if not table.VIRTUAL_STAGES.fits(self._setup):
+            return None
         ms = np.repeat(self._by_chunk() / 2, 2, axis=1).reshape(2, -1, *self.ms.shape[2:])
-        how = f"--num-virtual-stages-per-pipeline-rank {twice.chunks}"
+        how = table.VIRTUAL_STAGES.spelled(self._setup)
         return Prediction("virtual_stages", now - self._step_ms(twice, ms), how)
 
     def _move_layer(self, now: float) -> Prediction | None:
