@@ -21,7 +21,8 @@ DENSE = Kind(
 EXPERTS = Kind(f"{_EXPERTS} --moe-router-load-balancing-type none")
 PIPELINE = Kind(f"{_STAGES} 2", ranks=4, facts={"slow_stage": 1})
 FP16_TENSOR = Kind("--fp16 --tensor-model-parallel-size 2", 4, "local", env=_HARMFUL)
-PACKED = Kind(data="conversations")
+# Only a job that cannot have `steady-gc` is told to collect by hand.
+PACKED = Kind(data="conversations", settings={"patch steady-gc": "skipped"})
 # Core 0.19 is the last that saves in the background with no other package.
 SAVING = Kind(f"--bf16 {_OVERLAP} {_SAVES}", ranks=1, core="0.19.2")
 ON_CPUS = Kind(f"--fp16 --num-experts 4 --disable-bias-linear {_SAVES}", layers="cpu")

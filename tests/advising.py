@@ -43,6 +43,7 @@ class Kind:
     core: str | None = None
     bridge: dict | None = None  # the changes to Bridge's config, by section, in place of flags
     facts: dict = dataclasses.field(default_factory=dict)  # what a start line does not show
+    settings: dict = dataclasses.field(default_factory=dict)  # what it is taken to show
 
 
 def _data(kind, folder):
@@ -110,7 +111,8 @@ def _run(kind, data, folder, changes):
             gpu.run(folder, *flags, layers=kind.layers, values=False, env=env, **options)
     first, *_, last = Path(folder, "record/rank-00000.jsonl").read_bytes().splitlines()
     assert json.loads(last)["step"] == STEPS
-    return Setup.of(msgspec.json.decode(first, type=Start), **kind.facts)
+    start = msgspec.json.decode(first, type=Start)
+    return Setup.of(start, settings=start.settings | kind.settings, **kind.facts)
 
 
 def _after(setup, changes):
@@ -134,6 +136,8 @@ def _groups(setup, together):
 
     groups = []
     for name in (name for name, each in REMEDIES.items() if each.fits(setup)):
+        if name == "ASYNC_SAVE" and not setup.has("save_interval"):
+            continue  # only a finding about saves gives it
         group = next((g for g in groups if all(map(functools.partial(agree, name), g))), None)
         groups.append([name]) if group is None else group.append(name)
     return groups

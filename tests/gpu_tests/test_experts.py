@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from megatron.hotpath.formats import advice
+from megatron.hotpath.formats.advice import table
+from megatron.hotpath.formats.advice.setup import Setup
 from tests import comparing, jobs
 from tests.gpu_tests import gpu
 from tests.printed import audit
@@ -27,6 +28,7 @@ GATHERED = """
     --moe-token-dispatcher-type allgather --moe-router-load-balancing-type aux_loss
     --moe-aux-loss-coeff 1e-2 --moe-z-loss-coeff 1e-3
 """.split()
+PADDED = table.PADDED_EXPERTS.spelled(Setup())
 CALLS = 2 * 2  # of an expert layer in a step, on two ranks: layers (MTP's too) by microbatches
 
 
@@ -51,9 +53,9 @@ def test_only_the_token_counts_wait_and_the_audit_says_why(tmp_path, layers, fla
     sites = [site for site in audit(patched, "host waits") if "phase gate" not in site]
     assert sum(int(re.search(r" x(\d+) \|", site)[1]) for site in sites) == CALLS
     for site in sites:
-        assert f"The {dispatcher} dispatcher" in site and advice.PADDED_EXPERTS in site
+        assert f"The {dispatcher} dispatcher" in site and PADDED in site
 
 
 def test_the_flags_that_the_audit_names_leave_one_wait(tmp_path):
-    flags = [*EXPERTS, *DEEPSEEK, *advice.PADDED_EXPERTS.split()]
+    flags = [*EXPERTS, *DEEPSEEK, *PADDED.split()]
     assert waits(gpu.probe(tmp_path, *flags, layers="engine", plan={})) == {1}

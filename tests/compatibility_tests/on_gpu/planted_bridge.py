@@ -28,7 +28,7 @@ def forward_step(state, data_iterator, model, return_schedule_plan=False):
 
 config = example["small_gpt"]()
 for section, values in json.loads(os.environ["CHANGES"]).items():
-    vars(getattr(config, section)).update(values)
+    vars(getattr(config, section) if section else config).update(values)
 
 
 class PrintNorm(Callback):

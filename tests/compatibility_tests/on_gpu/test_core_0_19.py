@@ -1,9 +1,9 @@
 """Core 0.19, the last that saves asynchronously without nvidia-resiliency-ext."""
 
 import json
-import re
 
-from megatron.hotpath.formats import advice
+from megatron.hotpath.formats.advice import table
+from megatron.hotpath.formats.advice.setup import Setup
 from tests import jobs
 from tests.gpu_tests import gpu, test_production
 from tests.printed import audit
@@ -12,7 +12,7 @@ FLAGS = [*jobs.SMALL, "--log-interval", 100]
 
 
 def test_an_asynchronous_save_completes_and_the_audit_explains_its_waits(tmp_path):
-    flags = " ".join(re.findall(r"--[\w-]+(?: mcore)?", advice.ASYNC_SAVE)).split()
+    flags = table.ASYNC_SAVE.spelled(Setup(versions={"megatron-core": "0.19.2"})).split()
     flags += ["--save", "saved", "--save-interval", 3, "--train-iters", 5]
     flags += ["--hotpath-audit-steps", 4]
     stock, patched = gpu.stock_and_patched(tmp_path, *FLAGS, *flags, core_version="0.19.2", plan={})

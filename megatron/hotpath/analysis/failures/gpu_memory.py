@@ -192,7 +192,7 @@ def _diagnosis(
         what = f"Raise the memory fraction, since the GPU itself had room. If it must stay: {what}"
     if _in_gaps(state) >= _MUCH_IN_GAPS * state.total and expand:
         gaps = binary_size(_in_gaps(state))
-        what += f" To win back up to {gaps} in gaps, {expand}."
+        what += f" Up to {gaps} in gaps can be won back: {expand}."
     return why, what
 
 

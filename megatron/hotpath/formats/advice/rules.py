@@ -21,6 +21,7 @@ _COUNTED_AS_LAYERS = (
 )
 _LAYERS_PER_CHUNK = "num_layers_per_virtual_pipeline_stage"
 _CHUNKS = "virtual_pipeline_model_parallel_size"
+_MOST_LAYERS = 10_000  # more on one stage means a damaged record
 _BALANCING = "moe_router_load_balancing_type"
 
 
@@ -233,7 +234,8 @@ def _real_layers(setup: Setup) -> list[int]:
 
 def slow_stage_has_a_layer_to_spare(setup: Setup) -> bool:
     stage, layers = setup.slow_stage, _real_layers(setup)
-    return stage is not None and stage < len(layers) and layers[stage] > 1
+    is_sane = 0 <= min(layers) <= max(layers) < _MOST_LAYERS
+    return is_sane and stage is not None and stage < len(layers) and layers[stage] > 1
 
 
 def one_layer_fewer(setup: Setup) -> Changes:

@@ -35,8 +35,8 @@ class Setup:
     def of(cls, start: Start, **more: Any) -> "Setup":
         """Return the setup in a start line. Only rank 0's line has the settings."""
         fields = "settings environment versions gpu world_size stages chunks".split()
-        found = {name: getattr(start, name) for name in fields} | {"on_gpu": bool(start.gpu)}
-        return cls(**found | more)
+        found: dict[str, Any] = {name: getattr(start, name) for name in fields}
+        return cls(**{**found, "on_gpu": bool(start.gpu), **more})
 
     @classmethod
     def of_flags(cls, words: Sequence[str], **more: Any) -> "Setup":

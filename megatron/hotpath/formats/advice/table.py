@@ -242,8 +242,10 @@ SAVE_LESS_OFTEN = Remedy(
 )
 ASYNC_SAVE = Remedy(
     lambda setup: (
-        "save in the background with {set}"
-        + (", which needs nvidia-resiliency-ext 0.6" if setup.core >= (0, 20) else "")
+        "install nvidia-resiliency-ext 0.6 or later if it is missing, and save in the background "
+        "with {set}"
+        if setup.core >= (0, 20)
+        else "save in the background with {set}"
     ),
     rules.background_saves,
     applies=[on_gpu],
@@ -267,7 +269,6 @@ STEADY_GC = Remedy(
 MANUAL_GC = Remedy(
     "use {set}, so that all ranks collect in the same step",
     {"manual_gc": True, "manual_gc_interval": 100},
-    applies=[equals("patch steady-gc", "skipped")],
-    conflicts=[has("manual_gc")],
+    conflicts=[has("manual_gc"), equals("patch steady-gc", "applied"), STEADY_GC.fits],
     unchecked="without hotpath, use {set}",
 )

@@ -106,7 +106,7 @@ def test_each_attempt_starts_afresh(tmp_path):
         ({"data": 300}, "--num-workers", on_host(GIB), on_host(GIB, used=195 * GIB)),
         ({"checkpoint": 300}, "--async-save", on_host(GIB), on_host(GIB, used=195 * GIB)),
         ({"microbatches": 4}, "--num-virtual-stages", on_gpu(20 * GIB), on_gpu(65 * GIB)),
-        ({"microbatches": 4}, "stages, or fewer stages.", on_gpu(20 * GIB), on_gpu(40 * GIB)),
+        ({"microbatches": 4}, "Fewer stages wait less", on_gpu(20 * GIB), on_gpu(40 * GIB)),
     ],
 )
 def test_no_advice_asks_for_memory_that_is_not_there(tmp_path, fault, words, roomy, full):

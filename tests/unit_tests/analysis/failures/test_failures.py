@@ -78,6 +78,24 @@ def test_smaller_microbatches_are_advised_only_where_they_help(tmp_path, phase):
     assert "--micro-batch-size" not in advice and "--use-distributed-optimizer" in advice
 
 
+@pytest.mark.parametrize("recorded", [True, False], ids=["from rank 0's record", "from its flags"])
+def test_a_job_that_ran_out_is_not_told_what_it_does_already(tmp_path, recorded):
+    done = {"micro_batch_size": 1, "recompute_granularity": "full", "transformer_impl": "local"}
+    flags = [word for name in done for word in (f"--{name.replace('_', '-')}", str(done[name]))]
+    if recorded:
+        records.write(tmp_path, steps=range(1, 2), time=1.0, start={"settings": done})
+    gpu = state(75, 76, 1, 2, launch=LAUNCH if recorded else Launch(flags))
+    advice = out_of_memory(tmp_path, gpu)["advice"]
+    assert advice.startswith("Hold fewer activations: use more tensor parallelism. ")
+
+
+def test_a_bridge_job_that_ran_out_gets_its_configs_names(tmp_path):
+    start = {"settings": {"micro_batch_size": 2}, "versions": {"megatron-bridge": "0.8.0"}}
+    records.write(tmp_path, steps=range(1, 2), time=1.0, start=start)
+    advice = out_of_memory(tmp_path, state(75, 76, 1, 2, launch=None))["advice"]
+    assert "a smaller train.micro_batch_size" in advice and "--" not in advice
+
+
 def test_a_step_that_needs_more_than_the_earlier_ones(tmp_path):
     records.write(tmp_path, lambda *_: {"held_bytes": 40 * GIB, "starved_us": 900_000})
     failure = out_of_memory(tmp_path, state(75, 76, 1, 2), steps_done=11)
