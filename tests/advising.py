@@ -28,12 +28,13 @@ _APART |= {*"SAVE_LESS_OFTEN LOG_LESS_OFTEN FEWER_SCALARS SHARED_CACHE BUILDER_T
 
 STEPS = 5  # a CUDA graph is captured in the fourth, and replayed in the fifth
 _BASE = [*jobs.MODEL, "--train-iters", STEPS, "--num-layers", 4, "--global-batch-size", 16]
+_SCRIPT_OF_0_17 = jobs.ROOT / "tests/compatibility_tests/pretrain_0_17.py"
 _BRIDGE_SCRIPT = jobs.ROOT / "tests/compatibility_tests/on_gpu/planted_bridge.py"
 
 
 @dataclasses.dataclass(frozen=True)
 class Kind:
-    """A kind of job. On the simulated GPU, only its rank 0 runs, and computes nothing."""
+    """A kind of job. On the simulated GPU, rank 0 of several runs alone, and computes nothing."""
 
     flags: str = "--bf16"
     ranks: int = 2
@@ -86,7 +87,7 @@ def _run(kind, data, folder, changes):
     env, fields = dict(kind.env), {}
     for setting, value in changes.items():
         if setting.isupper():
-            env[setting] = value or ""
+            env[setting] = value
         elif kind.bridge is not None and not setting.startswith(names.PATCH):
             fields[setting] = value
         elif value is None:
@@ -98,7 +99,7 @@ def _run(kind, data, folder, changes):
         env |= sft.environment(folder)
     options = {"core_version": kind.core}
     if kind.core == "0.17.1":
-        options["script"] = (jobs.ROOT / "tests/compatibility_tests/pretrain_0_17.py",)
+        options["script"] = ("-m", "megatron.hotpath.run", _SCRIPT_OF_0_17)
     if kind.layers == "cpu":
         jobs.run(folder, *flags, ranks=kind.ranks, env=env, forked=True, **options)
     else:
@@ -108,7 +109,7 @@ def _run(kind, data, folder, changes):
         if kind.bridge is not None:
             _run_bridge(kind, folder, fields, flags, env)
         else:
-            gpu.run(folder, *flags, layers=kind.layers, values=False, env=env, **options)
+            gpu.run(folder, *flags, layers=kind.layers, values=kind.ranks == 1, env=env, **options)
     first, *_, last = Path(folder, "record/rank-00000.jsonl").read_bytes().splitlines()
     assert json.loads(last)["step"] == STEPS
     start = msgspec.json.decode(first, type=Start)
@@ -118,6 +119,8 @@ def _run(kind, data, folder, changes):
 def _after(setup, changes):
     environment = {name: value or "" for name, value in changes.items() if name.isupper()}
     settings, environment = {**setup.settings, **changes}, {**setup.environment, **environment}
+    if "mixed_precision" in changes:
+        settings["fp16"] = False
     chunks = changes.get("virtual_pipeline_model_parallel_size") or setup.chunks
     return dataclasses.replace(setup, settings=settings, environment=environment, chunks=chunks)
 
@@ -163,3 +166,8 @@ def follow_all_advice(kind, folder, together=True):
         followed |= set(group)
     assert not failures, "\n\n".join(failures)
     return followed
+
+
+def force(kind, folder, changes):
+    """Run the job with changes that the table withholds from it."""
+    _run(kind, _data(kind, folder / "data"), folder / "forced", changes)

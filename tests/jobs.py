@@ -65,7 +65,10 @@ def free_port():
 
 
 def environment(device="cpu", core_version=None, first=(), **more):
-    """The caller's environment, without its HOTPATH_* settings. `first` heads the Python path."""
+    """The caller's environment, without its HOTPATH_* settings or those that `more` sets to None.
+
+    `first` heads the Python path.
+    """
     env = {name: value for name, value in os.environ.items() if not name.startswith("HOTPATH_")}
     paths = [
         *first,
@@ -77,7 +80,7 @@ def environment(device="cpu", core_version=None, first=(), **more):
     env |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     if device:
         env["HOTPATH_DEVICE"] = device
-    return env | {name: str(value) for name, value in more.items()}
+    return {name: str(value) for name, value in (env | more).items() if value is not None}
 
 
 @dataclasses.dataclass

@@ -173,7 +173,10 @@ def _numa(machine: Machine) -> Iterator[Problem]:
             f"Unless its launcher binds it, a rank may run on "
             f"{name_numbers('NUMA node', allowed)}, away from its GPU."
         )
-        yield Problem("numa-unbound", what, numa.ADVICE)
+        fix = numa.ADVICE
+        if () < release(machine.libraries["torch"].version) < (2, 9):
+            fix = "Start each rank under numactl: torchrun binds ranks only from torch 2.9."
+        yield Problem("numa-unbound", what, fix)
 
 
 def _filesystems(costs: Sequence[MetadataCost]) -> Iterator[Problem]:

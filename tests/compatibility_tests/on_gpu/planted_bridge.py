@@ -14,6 +14,7 @@ from tests import jobs
 example = runpy.run_path(str(jobs.ROOT / "examples/bridge_pretrain.py"))
 
 from megatron.bridge.training.callbacks import Callback  # noqa: E402
+from megatron.bridge.training.mixed_precision import get_mixed_precision_config  # noqa: E402
 
 
 def forward_step(state, data_iterator, model, return_schedule_plan=False):
@@ -28,6 +29,8 @@ def forward_step(state, data_iterator, model, return_schedule_plan=False):
 
 config = example["small_gpt"]()
 for section, values in json.loads(os.environ["CHANGES"]).items():
+    if section == "mixed_precision":  # it is a recipe's name until then
+        config.mixed_precision = get_mixed_precision_config(config.mixed_precision)
     vars(getattr(config, section) if section else config).update(values)
 
 

@@ -91,30 +91,40 @@ def exposed_comm(model: StepModel) -> Iterator[Finding]:
         run.ranks,
         float((replayed - model.replay(model.work, transfers=False)).mean()),
         evidence,
-        _for_communication(setup_of(run), gradients_share),
+        _for_communication(run, gradients_share),
     )
 
 
-def _for_communication(setup: Setup, gradients_share: float) -> str:
+def _for_communication(run: Run, gradients_share: float) -> str:
     """Return the advice for exposed communication, of which that share is for the update."""
-    causes = sentences(setup, *variables.SLOW_COMMUNICATION)
-    if gradients_share < _MIN_GRADIENTS_SHARE:
-        return sentences(
+    setup = setup_of(run)
+    links = sentences(setup, *variables.SLOW_THE_HOST, *variables.SLOW_THE_LINKS)
+    queues = sentences(setup, *variables.SHARE_A_QUEUE)
+    if gradients_share < _MIN_GRADIENTS_SHARE and _splits_the_model(run):
+        overlaps = ("tp_comm_overlap", "overlap_p2p_comm", "overlap_moe_expert_parallel_comm")
+        return sentences(setup, links, queues if setup.has(*overlaps) else "") or sentences(
             setup,
-            causes,
-            "Most of it is between tensor, context, expert or pipeline ranks, so keep those groups "
-            "small, and each within a node.",
-            "" if causes else table.NCCL_LOG,
+            "Most of it is between ranks that share the model, so split the model less if it fits.",
+            "Keep each tensor or expert group within a node." if setup.nodes > 1 else "",
+            table.NCCL_LOG,
         )
-    if causes:
-        return sentences(setup, causes, table.OVERLAP)
+    if links or queues:
+        return sentences(setup, table.OVERLAP, links, queues)
     is_on = setup.has("overlap_grad_reduce") and not table.OVERLAP.fits(setup)
     return sentences(
         setup,
         "The overlap is on already." if is_on else table.OVERLAP,
         table.LARGER_BATCH,
         table.NCCL_LOG,
-        "`hotpath capture DIR profile` shows each collective." if setup.known else "",
+        "" if run.traced else "`hotpath capture DIR profile` shows each collective.",
+    )
+
+
+def _splits_the_model(run: Run) -> bool:
+    return any(
+        start.stages > 1
+        or {start.tensor_group, start.context_group, start.expert_group} - {None, start.rank}
+        for start in run.starts
     )
 
 

@@ -200,7 +200,14 @@ BF16 = Remedy(
     conflicts=[rules.before_ampere, has("fp16_lm_cross_entropy")],
 )
 LOWER_LOSS_SCALE = Remedy(
-    "start from a lower loss scale, with {set}",
+    lambda setup: (
+        "start from a lower loss scale, with {set}"
+        + (
+            ", in a `MixedPrecisionConfig` and not a recipe's name"
+            if setup.loop == "bridge"
+            else ""
+        )
+    ),
     {"initial_loss_scale": 65536},
     applies=[has("fp16"), over("initial_loss_scale", 65536)],
     conflicts=[has("loss_scale")],

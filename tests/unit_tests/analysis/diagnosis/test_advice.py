@@ -1,6 +1,8 @@
 """A finding's advice fits the job's record, and no advice bypasses the table."""
 
 import ast
+import itertools
+import json
 import re
 
 import pytest
@@ -8,6 +10,7 @@ import pytest
 from megatron.hotpath.formats import known_sites
 from megatron.hotpath.formats.advice import names
 from megatron.hotpath.formats.advice.setup import Setup
+from megatron.hotpath.formats.phases import PHASES
 from tests import advising, asking, jobs
 from tests.records import on, write
 
@@ -101,6 +104,19 @@ CASES = [
 def test_advice_goes_only_to_the_job_that_can_use_it(tmp_path, fault, words, job, change):
     assert words in advice(tmp_path / "can", fault, job)
     assert words not in advice(tmp_path / "cannot", fault, job | change)
+
+
+def test_waits_inside_the_passes_get_no_advice_about_data_parallelism(tmp_path):
+    write(tmp_path, start={"settings": DEFAULTS, "environment": {QUEUE: "1"}}, tensor=2)
+    for path in tmp_path.glob("*.jsonl"):
+        start, *steps = map(json.loads, path.read_text().splitlines())
+        for step, kind in itertools.product(steps, ("host", "device")):
+            for times in (step[f"{kind}_us"], step[f"{kind}_wait_us"]):
+                times[PHASES.index("forward")] += 400_000
+        path.write_text("".join(f"{json.dumps(line)}\n" for line in (start, *steps)))
+    (finding,) = asking.document("report", tmp_path)["findings"]
+    assert finding["cause"] == "exposed_comm" and "split the model less" in finding["advice"]
+    assert "--" not in finding["advice"] and QUEUE not in finding["advice"]
 
 
 def test_a_record_with_no_settings_gets_the_condition(tmp_path):
