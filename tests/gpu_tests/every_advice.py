@@ -23,7 +23,7 @@ _LAYERS = {"cuda_graph_impl": "transformer_engine"}
 WITHHELD = {
     "experts": _GRAPH,
     "packed": _GRAPH,
-    "local": _GRAPH,
+    "local": _LAYERS,
     "pipeline-0.19": _GRAPH,
     "stock-0.19": _GRAPH,
     "saving": {**_GRAPH, "optimizer_cuda_graph": True},

@@ -39,6 +39,17 @@ def test_doctor(gpu_nodes, cpu_nodes, expected):
     assert [problem.name for problem in problems.find(machine, [])] == expected
 
 
+def test_doctor_advises_torchruns_option_only_where_torch_has_it():
+    def fix(version):
+        machine = dataclasses.replace(node(), gpu_nodes=[0, 1], cpu_nodes=(0, 1))
+        machine.libraries["torch"] = dataclasses.replace(
+            machine.libraries["torch"], version=version
+        )
+        return problems.find(machine, [])[0].fix
+
+    assert "--numa-binding" in fix("2.9.0") and "--numa-binding" not in fix("2.8.0a0")
+
+
 def test_the_report_names_the_ranks_that_are_not_bound(tmp_path):
     run = load_run(records.write(tmp_path))
     assert diagnose(run).warnings == []

@@ -22,6 +22,7 @@ class Remedy:
     changes: Changes | Callable[[Setup], Changes]
     applies: Sequence[Condition] = ()  # all must hold
     conflicts: Sequence[Condition] = ()  # none may hold
+    restates: Sequence[str] = ()  # settings to name even if the record has that value already
     takes: Memory | None = None
     no_room: str = ""  # the sentence for a job that the remedy would fit, but for that memory
     # The words for a job whose settings are not known, with the condition that we could not check.
@@ -36,7 +37,8 @@ class Remedy:
         return {
             setting: value
             for setting, value in wanted.items()
-            if (setup.has(setting) if value is None else setup.get(setting) != value)
+            if setting in self.restates
+            or (setup.has(setting) if value is None else setup.get(setting) != value)
         }
 
     def _is_allowed(self, setup: Setup) -> bool:

@@ -137,7 +137,8 @@ def _update_can_be_captured(setup: Setup) -> bool:
     # With the update in a graph, saving the optimizer fails an assertion.
     refused = setup.has("save_interval", "fp16", "optimizer_cpu_offload", "embedding_min_norm")
     skips = setup.number("grad_norm_skip_threshold")  # infinity is recorded as text
-    return setup.core >= (0, 19) and setup.get("optimizer") == "adam" and not (refused or skips)
+    fused_adam = setup.get("optimizer") == "adam" and not local_layers(setup)
+    return setup.core >= (0, 19) and fused_adam and not (refused or skips)
 
 
 def graph_of_the_iteration(setup: Setup) -> Changes:

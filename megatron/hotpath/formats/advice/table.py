@@ -15,7 +15,7 @@ _NO_ROOM_FOR_GRAPHS = (
     "CUDA graphs would help, but they take GPU memory, and this job has none to spare."
 )
 _REFUSE_GRAPHS = [
-    *(has("cuda_graph_impl"), rules.local_layers, rules.shapes_vary, rules.offloads, fsdp),
+    *(has("cuda_graph_impl"), rules.shapes_vary, rules.offloads, fsdp),
     has("moe_shortcut_connection", "enable_mhc_connections", "delay_wgrad_compute"),
     over("gtp_weight_remat_size", 1),
 ]
@@ -51,22 +51,23 @@ NCCL_LOG = Remedy(
 WHOLE_GRAPH = Remedy(
     "capture the whole iteration in a CUDA graph with {set}",
     rules.graph_of_the_iteration,
+    applies=[on_gpu],
     conflicts=[*_REFUSE_GRAPHS, experts, rules.checks_refuse_a_graph, rules.stages_wait_in_a_graph],
     takes="gpu",
     no_room=_NO_ROOM_FOR_GRAPHS,
-    unchecked="a dense model with Transformer Engine and no packed sequences can use {set} (from "
-    "Core 0.18, or 0.21 with a pipeline)",
+    unchecked="a dense model with no packed sequences can use {set} (from Core 0.18, or from 0.21 "
+    "with a pipeline)",
 )
 LAYER_GRAPHS = Remedy(
     "capture the layers in CUDA graphs with {set}",
     rules.graphs_of_layers,
     conflicts=[
         *(*_REFUSE_GRAPHS, WHOLE_GRAPH.fits, rules.old_engine, rules.recomputes_dropout),
-        equals("recompute_granularity", "full"),
+        *(rules.local_layers, equals("recompute_granularity", "full")),
     ],
     takes="gpu",
     no_room=_NO_ROOM_FOR_GRAPHS,
-    unchecked="with experts, {set} graphs only the attention",
+    unchecked="with experts and Transformer Engine, {set} graphs only the attention",
 )
 LARGER_MICROBATCH = Remedy(
     "a larger {names} gives each kernel more work",
@@ -257,6 +258,7 @@ ASYNC_SAVE = Remedy(
     rules.background_saves,
     applies=[on_gpu],
     conflicts=[has("async_save"), equals("ckpt_format", "torch", "torch_dcp", "fsdp_dtensor")],
+    restates=["async_strategy"],  # Megatron overwrites its default while the saves are synchronous
     takes="host",
     no_room="The host has no memory for the copy that an asynchronous save keeps.",
     unchecked="a job on GPUs that does not yet save in the background can add {set} (from Core "
