@@ -22,9 +22,16 @@ REMEDIES = {
     for name, each in vars(module).items()
     if isinstance(each, Remedy)
 }
-# These touch no part of the step that another does, so they share a job even when the rest do not.
-_APART = {*vars(variables), *"NCCL_LOG KEEP_THE_CACHE STEADY_GC MANUAL_GC MORE_WORKERS".split()}
-_APART |= {*"SAVE_LESS_OFTEN LOG_LESS_OFTEN FEWER_SCALARS SHARED_CACHE BUILDER_THREADS".split()}
+# No one of these can supply what another lacks, so they share a job even when the rest do not.
+_INDEPENDENT = {
+    *vars(variables),
+    *"NCCL_LOG KEEP_THE_CACHE STEADY_GC MANUAL_GC MORE_WORKERS".split(),
+}
+_INDEPENDENT |= {
+    *"SAVE_LESS_OFTEN LOG_LESS_OFTEN FEWER_SCALARS SHARED_CACHE BUILDER_THREADS".split()
+}
+# The simulated GPU cannot hand an expandable segment to the process that saves.
+_NOT_SIMULATED = {"EXPANDABLE_SEGMENTS", "ASYNC_SAVE"}
 
 STEPS = 5  # a CUDA graph is captured in the fourth, and replayed in the fifth
 _BASE = [*jobs.MODEL, "--train-iters", STEPS, "--num-layers", 4, "--global-batch-size", 16]
@@ -134,7 +141,7 @@ def _groups(setup, together):
         return same and REMEDIES[second].fits(after)
 
     def agree(one, other):
-        may = together or {one, other} <= _APART
+        may = (together or {one, other} <= _INDEPENDENT) and {one, other} != _NOT_SIMULATED
         return may and leaves(one, other) and leaves(other, one)
 
     groups = []
@@ -161,7 +168,7 @@ def follow_all_advice(kind, folder, together=True):
             continue
         # Megatron takes some flags and turns them off again. Text and paths are not recorded.
         for setting, value in changes.items():
-            if value is True or isinstance(value, int | float) or setting.startswith(names.PATCH):
+            if isinstance(value, int | float) or setting.startswith(names.PATCH):
                 assert after.get(setting) == value, f"{setting} had no effect in {group}"
         followed |= set(group)
     assert not failures, "\n\n".join(failures)

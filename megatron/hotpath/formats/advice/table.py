@@ -5,7 +5,7 @@ The variables that we advise taking away are in `variables`.
 
 from collections.abc import Callable
 
-from megatron.hotpath.formats.advice import rules
+from megatron.hotpath.formats.advice import rules, stages
 from megatron.hotpath.formats.advice.names import Changes
 from megatron.hotpath.formats.advice.remedy import Remedy
 from megatron.hotpath.formats.advice.rules import equals, experts, fsdp, has, on_gpu, over
@@ -118,18 +118,18 @@ KEEP_THE_CACHE = Remedy(
 # Pipelines.
 VIRTUAL_STAGES = Remedy(
     "use more virtual stages, with {set}",
-    rules.twice_the_chunks,
-    applies=[rules.chunks_halve],
-    conflicts=[rules.laid_out_by_hand, rules.batch_varies],
+    stages.twice_the_chunks,
+    applies=[stages.chunks_halve],
+    conflicts=[stages.laid_out_by_hand, rules.batch_varies],
     takes="gpu",
     no_room="The GPUs have no room for more virtual stages.",
     unchecked="use more virtual stages, if they divide each stage's layers",
 )
 FEWER_LAYERS = Remedy(
     "give that stage fewer layers with {names}",
-    rules.one_layer_fewer,
-    applies=[rules.slow_stage_has_a_layer_to_spare],
-    conflicts=[rules.laid_out_by_hand],
+    stages.one_layer_fewer,
+    applies=[stages.slow_stage_has_a_layer_to_spare],
+    conflicts=[stages.laid_out_by_hand],
     unchecked="give that stage fewer layers with {names}",
 )
 PIPELINE_WAITS = Remedy(
