@@ -164,8 +164,8 @@ def _for_a_slow_host(setup: Setup) -> str:
     if causes := sentences(setup, *variables.SLOW_THE_HOST):
         return causes
     return sentences(setup, table.WHOLE_GRAPH, table.LAYER_GRAPHS, table.LARGER_MICROBATCH) or (
-        "Neither more CUDA graphs nor larger microbatches fit this job's settings. Give each rank "
-        "cores of its own, and take Python work out of the layers."
+        "Neither more CUDA graphs nor larger microbatches fit this job. Give each rank cores of "
+        "its own, and take Python work out of the layers."
     )
 
 
