@@ -7,7 +7,7 @@ CORES := --cores 0.21.0 0.19.2
 # Whole files, so that the jobs behind a module's fixtures run once.
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-slow test-gpu test-compatibility test-upstream test-all lint benchmark
+.PHONY: demo test test-slow test-gpu test-compatibility test-advice test-upstream test-all lint benchmark
 
 demo: .venv/installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" examples/demo.sh
@@ -24,6 +24,9 @@ test-gpu: .venv/installed
 test-compatibility: .venv/installed
 	$(PYTEST) tests/compatibility_tests --ignore tests/compatibility_tests/on_gpu
 	$(ON_A_GPU) $(PYTEST) tests/compatibility_tests/on_gpu
+
+test-advice: .venv/installed
+	$(BIN)/python -m tests.simgpu --engine $(PYTEST) --dist load tests/gpu_tests/every_advice.py
 
 test-upstream: .venv/installed
 	$(if $(UPSTREAM),,$(error name a Megatron-LM checkout: make test-upstream UPSTREAM=CHECKOUT))

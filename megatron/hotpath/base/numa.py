@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 SYS = Path("/sys")
-ADVICE = "Start torchrun with --numa-binding node, as examples/torchrun.sh does."
+ADVICE = "Start torchrun with --numa-binding node (from torch 2.9), as examples/torchrun.sh does."
 
 
 def node_of(domain: int, bus: int, device: int) -> int | None:

@@ -8,6 +8,7 @@ import numpy as np
 from megatron.hotpath.analysis.diagnosis import (
     balance,
     experts,
+    host_counters,
     leaks,
     recompiles,
     saves,
@@ -141,7 +142,7 @@ def diagnose(run: Run, calls: Sequence[Candidate] = ()) -> Diagnosis:
     run = replace(
         run, short_of={*run.short_of, *(each.memory for each in leaking if each.ends_the_job)}
     )
-    run = recompiles.without_side_effects(run)
+    run = host_counters.without_side_effects(run)
     model, thresholds = StepModel(run), Thresholds.of(run)
     ledger = _Ledger(model, thresholds)
     pipeline = PipelineAnalysis(model) if model.pipelined else None

@@ -24,7 +24,10 @@ from megatron.hotpath.analysis.grids import (
 )
 from megatron.hotpath.analysis.model.replay import StepModel
 from megatron.hotpath.analysis.model.work import Fix, Work
+from megatron.hotpath.analysis.setups import setup_of
 from megatron.hotpath.analysis.sources.run import Run
+from megatron.hotpath.formats.advice import table
+from megatron.hotpath.formats.advice.remedy import sentences
 
 _PASSES = ("forward", "backward")
 _STANDARD_ERRORS = 5  # by which time must be seen to follow tokens
@@ -154,19 +157,9 @@ def _from_times(
 
 
 def _advice(run: Run) -> str:
-    settings = run.shown[-1].start.settings
-    balancing = str(settings.get("moe_router_load_balancing_type", ""))
-    if settings.get("moe_router_enable_expert_bias"):
-        change = "Raise --moe-router-bias-update-rate, so that the router's bias balances it sooner"
-    elif balancing == "none":
-        change = (
-            "Give the router a balancing loss: --moe-router-load-balancing-type aux_loss "
-            "--moe-aux-loss-coeff 1e-2"
-        )
-    elif "aux_loss" not in balancing:
-        change = "Balance the router's load"
-    elif settings.get("moe_aux_loss_coeff") == 0:
-        change = "The router's balancing loss has no weight: add --moe-aux-loss-coeff 1e-2"
-    else:
-        change = "Give the router's balancing loss more weight: raise --moe-aux-loss-coeff"
-    return f"{change}. That changes what the model learns, so watch the loss."
+    setup = setup_of(run)
+    # A router that has a bias or a loss needs more of that, and not a second kind of balancing.
+    ways = (table.FASTER_BIAS, table.MORE_BALANCING, table.BALANCING_LOSS)
+    first = next((way for way in ways if way.fits(setup)), "Balance the router's load.")
+    others = [table.EXPERT_BIAS] if first is table.BALANCING_LOSS else []
+    return sentences(setup, first, *others, table.EXPERT_CAPACITY)

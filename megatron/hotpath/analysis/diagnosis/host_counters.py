@@ -1,10 +1,14 @@
 """Interprets the counters that the kernel and the allocator keep for a rank's training threads."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from megatron.hotpath.analysis.grids import Grid, Mask, mean
+from megatron.hotpath.analysis.setups import setup_of
 from megatron.hotpath.analysis.sources.run import Run
-from megatron.hotpath.formats.advice import EXPANDABLE_SEGMENTS
+from megatron.hotpath.formats.advice import table
+from megatron.hotpath.formats.advice.remedy import either, sentences
 
 # The most file traffic that is normal for one microbatch. A DataLoader's pipes and the log are
 # counted too, and stay well below these limits.
@@ -14,13 +18,29 @@ ORDINARY_FILE_TRAFFIC = {
     "dirtied_bytes": 1 << 18,
     "write_calls": 250,
 }
+_SIDE_EFFECTS = (
+    *("read_bytes", "read_calls", "write_bytes", "write_calls", "dirtied_bytes"),
+    *("major_faults", "minor_faults", "kernel_us", "cpu_us", "starved_us"),
+)
+_LEAST_SAVE_MS = 20  # each step asks whether an asynchronous save is done, in less than this
 _FAULT_MS = 0.005  # a generous estimate of the kernel's time for one minor page fault
 NEW_PAGE_MS = 0.025  # likewise, for a page that a virtual machine must first get from its host
 
-MEMORY_ADVICE = (
-    f"Set {EXPANDABLE_SEGMENTS}, or free some memory: a smaller --micro-batch-size, or more "
-    "recomputation."
-)
+
+def without_side_effects(run: Run) -> Run:
+    """Return the run without the counts that a compile or a save raised.
+
+    Both read and write files, and leave the GPU idle, which would suggest other causes.
+    """
+    saving = run.phase_ms["checkpoint"] >= _LEAST_SAVE_MS
+    if run.traced or not (raised := saving | (run.counts["compile_us"] > 0)).any():
+        return run
+    quiet = {name: np.where(raised, 0, run.counts[name]) for name in _SIDE_EFFECTS}
+    # Queueing for a core is compared between ranks, so keep the share that the other work had.
+    saving_ms = run.own_ms("checkpoint")
+    share = (run.counts["compile_us"] / 1000 + saving_ms) / np.fmax(run.own_ms() + saving_ms, 1e-3)
+    quiet["cpu_wait_us"] = run.counts["cpu_wait_us"] * (1 - share.clip(0, 1))
+    return replace(run, counts={**run.counts, **quiet})
 
 
 def heavy_file_traffic(run: Run, counts: dict[str, Grid] | None = None) -> Mask:
@@ -67,6 +87,13 @@ def describe_file_calls(run: Run, row: int, steps: Mask) -> str:
         f"{text}had {each('major_faults'):,.0f} major page faults, and spent "
         f"{each('kernel_us') / 1000:,.0f} ms in the kernel, where calls such as stat and fsync go,"
     )
+
+
+def memory_advice(run: Run) -> str:
+    """Return the advice for an allocator that runs out of memory and tries again."""
+    setup = setup_of(run)
+    ways = either(setup, table.SMALLER_MICROBATCH, table.RECOMPUTATION, "use more GPUs")
+    return sentences(setup, table.EXPANDABLE_SEGMENTS, f"To leave more memory free, {ways}.")
 
 
 def audit_advice(run: Run, steps: Mask) -> str:

@@ -1,7 +1,6 @@
 """Finds the time that `torch.compile` takes in steps after the warm-up."""
 
 import re
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,28 +20,12 @@ from megatron.hotpath.base.redaction import without_credentials
 from megatron.hotpath.base.text import counted, one_line
 from megatron.hotpath.formats.record import Compile
 
-# A compile reads sources, writes caches and leaves the GPU idle.
-_SIDE_EFFECTS = (
-    *("read_bytes", "read_calls", "write_bytes", "write_calls", "dirtied_bytes"),
-    *("major_faults", "minor_faults", "kernel_us", "cpu_us", "starved_us"),
-)
 _PARTS = {part: phases for part, phases in PARTS.items() if part != "gc"}
 
 
 class Recompiles(NamedTuple):
     candidate: Candidate
     recurs: bool
-
-
-def without_side_effects(run: Run) -> Run:
-    """Return the run without the counts that compiles raised, which would suggest other causes."""
-    if not (compiled := run.counts["compile_us"] > 0).any():
-        return run
-    quiet = {name: np.where(compiled, 0, run.counts[name]) for name in _SIDE_EFFECTS}
-    # Queueing for a core is compared between ranks, so keep the share that the other work had.
-    share = run.counts["compile_us"] / 1000 / np.fmax(run.own_ms(), 1e-3)
-    quiet["cpu_wait_us"] = run.counts["cpu_wait_us"] * (1 - share.clip(0, 1))
-    return replace(run, counts={**run.counts, **quiet})
 
 
 def find(model: StepModel, thresholds: Thresholds) -> Recompiles | None:
@@ -68,7 +51,7 @@ def find(model: StepModel, thresholds: Thresholds) -> Recompiles | None:
         "recompile",
         ranks_of(run, by_rank >= by_rank[top] / 4),
         evidence + (_describe(worst) if worst else ""),
-        _advice(run, has_reason=not worst or bool(worst.reason)),
+        _advice(has_reason=not worst or bool(worst.reason)),
         Fix(_by_part(model, lost, notes), evens_microbatches=lost > 0),
     )
     recurs = run.total(steps) >= MIN_RECURRENCES
@@ -134,11 +117,11 @@ def _describe(note: Compile) -> str:
     return f" The costliest function is `{function}`, at {where}. {why}"
 
 
-def _advice(run: Run, has_reason: bool) -> str:
+def _advice(has_reason: bool) -> str:
     if not has_reason:
         return "Call torch.compile once, outside the step, and do not reset torch's compiler."
     return (
         "Give the function the same shapes and Python values in every call: pad its inputs, pass a "
         "changing number as a tensor, or compile it with dynamic=True. Or else leave it "
-        "uncompiled. TORCH_LOGS=recompiles prints every reason."
+        "uncompiled."
     )

@@ -5,7 +5,6 @@ A save ends with a barrier, so it takes equally long on all ranks. What differs 
 
 import numpy as np
 
-from megatron.hotpath.analysis.diagnosis import spare_memory
 from megatron.hotpath.analysis.diagnosis.candidates import (
     Candidate,
     name_rank,
@@ -15,9 +14,11 @@ from megatron.hotpath.analysis.diagnosis.candidates import (
 from megatron.hotpath.analysis.diagnosis.thresholds import Thresholds
 from megatron.hotpath.analysis.figures import parts
 from megatron.hotpath.analysis.grids import Mask, Series, max_over_ranks, mean
+from megatron.hotpath.analysis.setups import setup_of
 from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.base.text import name_numbers
-from megatron.hotpath.formats.advice import ASYNC_SAVE
+from megatron.hotpath.formats.advice import table
+from megatron.hotpath.formats.advice.remedy import sentences
 
 _FIRST_FORMAT_WITH_WAITS = 3
 _DOING = {
@@ -93,15 +94,14 @@ def _describe_parts(run: Run, save: parts.Parts, top: int, rows: Mask) -> str:
 
 
 def _advice(run: Run, writers_hold_up: bool) -> str:
-    settings = run.shown[-1].start.settings if run.shown else {}
-    first = ""
-    if writers_hold_up:
-        first = "Look at the slow rank's path to the storage, and not at the ranks that wait. "
-    advice = f"{first}Use a longer --save-interval, or faster storage for --save."
-    if settings.get("ckpt_format") == "torch":  # Megatron cannot save that format asynchronously
-        return f"{advice} With --ckpt-format torch_dist, data-parallel ranks share the writing."
-    if settings.get("async_save"):
-        return f"{advice} An asynchronous save still stops training to plan and to copy."
-    if not spare_memory.on_hosts(run):
-        return f"{advice} The host has no memory for the copy that an asynchronous save keeps."
-    return f"{advice} Or write in the background, with {ASYNC_SAVE}."
+    setup = setup_of(run)
+    return sentences(
+        setup,
+        "Look at the slow rank's path to the storage, and not at the ranks that wait."
+        if writers_hold_up
+        else "Faster storage shortens a save.",
+        "Saves are in the background already, but training still stops to plan and to copy them."
+        if setup.has("async_save")
+        else table.ASYNC_SAVE,
+        table.SAVE_LESS_OFTEN,
+    )

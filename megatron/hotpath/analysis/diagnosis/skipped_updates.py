@@ -11,10 +11,13 @@ import numpy as np
 from megatron.hotpath.analysis.diagnosis.thresholds import MIN_RECURRENCES
 from megatron.hotpath.analysis.findings import Finding
 from megatron.hotpath.analysis.grids import Mask
+from megatron.hotpath.analysis.setups import setup_of
 from megatron.hotpath.analysis.sources.records import course
 from megatron.hotpath.analysis.sources.records.reader import all_parts_of_first_rank
 from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.base.text import name_numbers
+from megatron.hotpath.formats.advice import table
+from megatron.hotpath.formats.advice.remedy import sentences
 
 _SETTLING = 40  # steps. Megatron's first scale is 2**32, and each skip halves it
 _SHARE_WITH_SETTLING, _SHARE_AFTER_SETTLING = 1 / 3, 0.05
@@ -41,8 +44,7 @@ def find(run: Run, window: range) -> Iterator[Finding]:
             f"({name_numbers('step', steps[skipped], limit=4)}). Those steps trained nothing, and "
             "are no goodput."
         )
-        settled_after = 0 if keeps_skipping else int(settling.sum())
-        yield Finding("skipped_updates", [], None, evidence, _advice(run, settled_after))
+        yield Finding("skipped_updates", [], None, evidence, _advice(run, keeps_skipping))
 
 
 def warnings(run: Run) -> Iterator[str]:
@@ -63,25 +65,20 @@ def _longest_streak(marked: Mask) -> int:
     return int(np.diff(np.flatnonzero(~np.pad(marked, 1))).max()) - 1
 
 
-def _advice(run: Run, settled_after: int) -> str:
-    """Return the advice. `settled_after` counts the first skips, or is 0 if skips keep coming."""
-    settings = run.shown[-1].start.settings
-    if not settings.get("fp16"):
+def _advice(run: Run, keeps_skipping: bool) -> str:
+    setup = setup_of(run)
+    if not setup.has("fp16"):
         return (
             "See `grad norm` in the job's log at those steps. An optimizer skips an update if the "
             "gradients are not finite, or their norm is over its threshold."
         )
-    other_type = "--bf16 in place of --fp16 needs no loss scale."
-    if settings.get("loss_scale"):
-        return f"The gradients overflow. Lower --loss-scale, or leave it out. {other_type}"
-    first = settings.get("initial_loss_scale")
-    if settled_after and isinstance(first, int | float) and 1 <= first < 2**63:
-        scale = int(max(1, min(first / 2 ** (settled_after - 1), 2**16)))
-        return (
-            f"The loss scale began too high, and each skip only halves it. Start from "
-            f"--initial-loss-scale {scale}. {other_type}"
-        )
-    return (
+    if setup.has("loss_scale"):
+        return sentences(setup, "The gradients overflow.", table.DYNAMIC_LOSS_SCALE, table.BF16)
+    if not keeps_skipping:
+        why = "The loss scale began too high, and each skip only halves it."
+        return sentences(setup, why, table.LOWER_LOSS_SCALE, table.BF16)
+    why = (
         "The gradients keep overflowing. If `loss scale` in the job's log keeps falling, the model "
-        f"is diverging: lower --lr. If it goes up and down, raise --loss-scale-window. {other_type}"
+        "is diverging: lower the learning rate."
     )
+    return sentences(setup, why, table.LONGER_SCALE_WINDOW, table.BF16)

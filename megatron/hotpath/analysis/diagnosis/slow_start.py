@@ -7,8 +7,11 @@ import numpy as np
 
 from megatron.hotpath.analysis.figures.parts import Parts
 from megatron.hotpath.analysis.findings import Finding
+from megatron.hotpath.analysis.setups import setup_of
 from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.base.text import name_numbers
+from megatron.hotpath.formats.advice import table
+from megatron.hotpath.formats.advice.remedy import sentences
 
 _LEAST_SHARE = 0.05  # of the attempt's time. A long run need not care about its start
 
@@ -75,7 +78,7 @@ def _is_slow(part: _Part, own: np.ndarray) -> bool:
 
 
 def _advice(run: Run, part: str) -> str:
-    settings = run.shown[-1].start.settings
+    setup = setup_of(run)
     look = "While the job starts, `hotpath capture DIR stacks` shows the line that each rank is at."
     if part == "launch":
         return (
@@ -87,19 +90,20 @@ def _advice(run: Run, part: str) -> str:
             "the container. `python -X importtime` times each import."
         )
     if part == "dataset_index":
-        return (
+        return sentences(
+            setup,
             "Megatron builds the indices on rank 0, and reuses them while the data, the seed, the "
             "sequence length and the number of samples stay the same. Check that its cache "
-            f"outlasts the job, and fill it beforehand with a small job. {look}"
+            "outlasts the job, and fill it beforehand with a small job.",
+            table.BUILDER_THREADS,
+            look,
         )
     if part in ("kernels", "first_step"):
         return f"Check that the caches of torch.compile and Triton outlast the job. {look}"
-    if part == "model" and run.on_device and settings.get("use_cpu_initialization"):
-        return (
-            f"Without --use-cpu-initialization the GPU makes the weights, which is faster. {look}"
-        )
+    if part == "model":
+        return sentences(setup, table.GPU_INITIALIZATION, look)
     if part == "checkpoint":
-        return f"Check how fast that rank reads the storage under --load. {look}"
+        return f"Check how fast that rank reads the checkpoint's storage. {look}"
     if part == "rendezvous":
         return f"Check that the nodes' names resolve quickly, and the network between them. {look}"
     return look

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron.hotpath.analysis.diagnosis import spare_memory
 from megatron.hotpath.analysis.diagnosis.candidates import (
     Candidate,
     name_rank,
@@ -14,11 +13,12 @@ from megatron.hotpath.analysis.diagnosis.candidates import (
 )
 from megatron.hotpath.analysis.diagnosis.lateness import persistent_lateness
 from megatron.hotpath.analysis.diagnosis.thresholds import MIN_RECURRENCES, Thresholds
-from megatron.hotpath.analysis.grids import max_over_ranks, mean, peer_baseline, quantile
+from megatron.hotpath.analysis.grids import max_over_ranks, peer_baseline, quantile
 from megatron.hotpath.analysis.model.replay import StepModel
 from megatron.hotpath.analysis.model.work import Fix
-from megatron.hotpath.analysis.sources.run import Run
-from megatron.hotpath.formats.advice import ASYNC_SAVE
+from megatron.hotpath.analysis.setups import setup_of
+from megatron.hotpath.formats.advice import table
+from megatron.hotpath.formats.advice.remedy import sentences
 
 
 class GcPauses(NamedTuple):
@@ -48,12 +48,12 @@ def gc_pauses(model: StepModel, thresholds: Thresholds) -> GcPauses:
         by_step
     ):
         rows = (paused >= thresholds.cost).any(axis=1)
-    advice = (
-        "Remove any gc.collect() from the step. Add --hotpath-enable steady-gc, so that "
-        "collections are short, and all ranks make them together."
+    advice = sentences(
+        setup_of(run),
+        "Remove any gc.collect() from the step, and make fewer Python objects in it.",
+        table.STEADY_GC,
+        table.MANUAL_GC,
     )
-    if run.traced:
-        advice += " Without hotpath, use --manual-gc --manual-gc-interval N."
     steps = name_steps(run, by_step >= thresholds.cost)
     candidate = Candidate(
         "gc",
@@ -90,9 +90,7 @@ def data_waits(model: StepModel, thresholds: Thresholds) -> Iterator[Candidate]:
         return
     others = "" if rows.all() else f", against {usual:,.1f} ms on the other ranks"
     steps = name_steps(run, max_over_ranks(lost) >= min(thresholds.steady, thresholds.burst))
-    advice = "Raise --num-workers, and keep heavy work out of the dataset."
-    if not spare_memory.on_hosts(run):
-        advice = "Keep heavy work out of the dataset: the host has no memory for more workers."
+    advice = sentences(setup_of(run), table.MORE_WORKERS, "Keep heavy work out of the dataset.")
     yield Candidate(
         "data_wait",
         ranks_of(run, rows),
@@ -100,28 +98,4 @@ def data_waits(model: StepModel, thresholds: Thresholds) -> Iterator[Candidate]:
         f"{run.per_step(fetch[top]):,.1f} ms per step fetching them{others}.",
         f"{advice} `hotpath storage` measures whether the storage under the data can keep up.",
         Fix({"data": lost}),
-    )
-
-
-def saves(run: Run, thresholds: Thresholds) -> Candidate:
-    """Return the candidate for the time that training stood still for checkpoints."""
-    saving = run.phase_ms["checkpoint"]
-    by_step = max_over_ranks(saving)
-    long_enough = by_step >= thresholds.cost
-    took = [f"{ms:,.0f}" for ms in by_step[long_enough]]
-    each = " and ".join(filter(None, [", ".join(took[:-1]), *took[-1:]]))
-    if len(took) > 4:
-        each = f"{by_step[long_enough].min():,.0f} to {by_step.max():,.0f}"
-    advice = f"Use a longer --save-interval, faster storage for --save, or {ASYNC_SAVE}."
-    if not spare_memory.on_hosts(run):
-        advice = (
-            "Use a longer --save-interval, or faster storage for --save. The host has no memory "
-            "for the copy that an asynchronous save keeps."
-        )
-    return Candidate(
-        "checkpoint",
-        ranks_of(run, (saving >= thresholds.cost).any(axis=1)),
-        f"Training stood still for a checkpoint {name_steps(run, long_enough)}, for {each} ms.",
-        advice,
-        mean(saving, axis=0),
     )

@@ -15,9 +15,9 @@ from megatron.hotpath.base.text import counted, name_numbers
 
 _PARTS = {part: phases for part, phases in PARTS.items() if part != "gc"}
 _ADVICE = (
-    "A trace does not hold torch's reason: `hotpath report` gives it, and so does "
-    "TORCH_LOGS=recompiles. Give the function the same shapes and Python values in every call, or "
-    "compile it with dynamic=True, and call torch.compile only once."
+    "A trace does not hold torch's reason, but `hotpath report` gives it. Give the function the "
+    "same shapes and Python values in every call, or compile it with dynamic=True, and call "
+    "torch.compile only once."
 )
 
 

@@ -3,7 +3,11 @@
 import re
 from dataclasses import replace
 
+from megatron.hotpath.analysis.failures import history
 from megatron.hotpath.analysis.failures.failure import Failure
+from megatron.hotpath.formats.advice import names, table
+from megatron.hotpath.formats.advice.remedy import sentences
+from megatron.hotpath.formats.advice.setup import Setup
 from megatron.hotpath.liveness.pulses import Job
 
 # Megatron names each file of a dataset's index cache after a hash, the class and the index.
@@ -18,11 +22,10 @@ _ADVICE = {
     r"uncorrectable (ECC|NVLink) error": (
         "That is a fault of the hardware. Resume without this rank's node, and report its GPU."
     ),
-    r"CUDA error: (an illegal|device-side assert|misaligned|unspecified launch)": (
-        "CUDA reports such an error late, so an earlier kernel may be at fault. Run again with "
-        "CUDA_LAUNCH_BLOCKING=1 for the true line. If it stays on one node, suspect that GPU."
-    ),
 }
+_REPORTED_LATE = re.compile(
+    r"CUDA error: (an illegal|device-side assert|misaligned|unspecified launch)"
+)
 _LOST_CONTACT = (
     "No rank left an error that is not about communication. Start at that line. Then look at the "
     "network, and at the logs of the ranks that this one was talking to."
@@ -35,6 +38,8 @@ def explain(failure: Failure, job: Job) -> Failure:
     assert error is not None
     if missing := _MISSING_INDEX.search(error.text):
         return _missing_index(failure, job, missing["folder"])
+    if _REPORTED_LATE.search(error.text):
+        return replace(failure, advice=_for_a_cuda_error(history.setup(job)))
     known = (advice for pattern, advice in _ADVICE.items() if re.search(pattern, error.text))
     usual = "Start at that line. The rank's own log has the whole traceback."
     if error.secondary:
@@ -44,12 +49,19 @@ def explain(failure: Failure, job: Job) -> Failure:
     return replace(failure, advice=next(known, usual))
 
 
+def _for_a_cuda_error(setup: Setup) -> str:
+    late = "CUDA reports such an error late, so an earlier kernel may be at fault."
+    if table.TRUE_LINE.changes_for(setup) == {}:
+        late = "Launches were blocking, so start at that line."
+    return sentences(setup, late, table.TRUE_LINE, "If it stays on one node, suspect that GPU.")
+
+
 def _missing_index(failure: Failure, job: Job, folder: str) -> Failure:
     """Explain a missing index. Rank 0 alone builds them, and the others then load its files."""
     assert failure.rank is not None
     heartbeat = job.heartbeats[failure.rank]
     on_bridge = heartbeat.failure and any("/megatron/bridge/" in f for f in heartbeat.failure.stack)
-    setting = "dataset.path_to_cache" if on_bridge else "--data-cache-path"
+    setting = names.name("path_to_cache", "bridge" if on_bridge else "megatron_lm")
     first = job.heartbeats.get(0)
     if heartbeat.expects_index_cache or (
         first and first.failure and _MISSING_INDEX.search(first.failure.text)

@@ -48,7 +48,7 @@ def of_the_ending(job: Job) -> Failure | None:
     elif nan.STOP_CODE in codes:
         how = "Megatron left with exit code 17."
     elif any(map(_saved_with_no_folder, heartbeats)):
-        how = "It came back in a rerun, and Megatron then tried to save, with no --save."
+        how = "It came back in a rerun, and Megatron then tried to save, with no folder for it."
     else:
         return None
     evidence = f"A check for NaN or Inf stopped the job before the update. {how} {_NO_DETAIL}"

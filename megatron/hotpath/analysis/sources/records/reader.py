@@ -9,32 +9,26 @@ from pathlib import Path
 import numpy as np
 
 from megatron.hotpath.analysis.grids import Numbers
-from megatron.hotpath.analysis.sources.records import attempts, course, sampling
+from megatron.hotpath.analysis.sources.records import attempts
 from megatron.hotpath.analysis.sources.records.align import KeptPart, align
 from megatron.hotpath.analysis.sources.records.attempts import Attempt
+from megatron.hotpath.analysis.sources.records.files import read_file, read_or_sample
 from megatron.hotpath.analysis.sources.records.rank_file import (
     ALL_STEPS,
     RankAttempt,
     RankFile,
     Wanted,
-    attempt_key,
-    read_rank_file,
 )
 from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.base.errors import HotpathError, UsageError
 from megatron.hotpath.base.text import counted, name_numbers
-from megatron.hotpath.base.workers import WorkerDied, map_in_order, worker_count
+from megatron.hotpath.base.workers import WorkerDied
 from megatron.hotpath.formats.phases import PHASES
 from megatron.hotpath.formats.record import COUNTS, FILE_NAME, Start
 from megatron.hotpath.formats.step_figures import WARM_UP_STEPS
 
-# A record is sampled if its lines would take more than this, though never down to fewer steps.
-MOST_BYTES_READ, FEWEST_STEPS_READ = 256 << 20, 300
-_SCOUTED = 0.98  # the least share of the steps that a sample must cover
 _ENOUGH_STEPS = 3  # the fewest steps that are worth judging
 _IN_FLIGHT = 2  # the files of a running job may differ by this many steps
-_PARALLEL_BYTES = 16 << 20
-_MAX_WORKERS = 4  # login nodes are shared
 
 
 def record_files(path: Path) -> list[Path]:
@@ -60,7 +54,7 @@ def load_run(path: str | Path, window: range | None = None, attempt: int | None 
     remain.
     """
     paths = _require_files(Path(path))
-    files, sample = _read_or_sample(paths, window or ALL_STEPS, attempt)
+    files, sample = read_or_sample(paths, window or ALL_STEPS, attempt)
     directory = files[0].path.parent
     if not (found := attempts.group(files)):
         raise UsageError(f"{directory} has no readable step record: no file has its start line")
@@ -105,7 +99,7 @@ def load_run(path: str | Path, window: range | None = None, attempt: int | None 
 
 def all_parts_of_first_rank(run: Run) -> list[RankAttempt]:
     """Read every step of every attempt again, in brief, from the file of the run's lowest rank."""
-    return _read(run.shown[-1].parts[0].path, Wanted(brief=True)).parts
+    return read_file(run.shown[-1].parts[0].path, Wanted(brief=True)).parts
 
 
 @contextlib.contextmanager
@@ -133,80 +127,6 @@ def _require_files(path: Path) -> list[Path]:
     else:
         hint = "train with --hotpath-dir DIR or --tensorboard-dir DIR, and name that folder"
     raise UsageError(f"no step record (rank-N.jsonl) in {path}; {hint}")
-
-
-def _read_or_sample(
-    paths: Sequence[Path], window: range, attempt: int | None
-) -> tuple[list[RankFile], sampling.Sample | None]:
-    """Read the files, and if they are too long, the figures of only a sample of their steps."""
-    if (size := _size(paths)) <= MOST_BYTES_READ:
-        return _read_all(paths, Wanted(window)), None
-    # Guess the attempts from one file, so that the others need be read only once.
-    files = [_read(max(paths, key=lambda path: _size([path])), Wanted(window, brief=True))]
-    step_bytes = size / max(1, sum(part.recorded for part in files[0].parts))
-    most = max(FEWEST_STEPS_READ, int(MOST_BYTES_READ / step_bytes))
-    scouts = [each.parts[0] for each in _shown(files, attempt, window)]
-    sample, wanted = _plan(scouts, window, most)
-    files = _read_all(paths, wanted)
-    longest = [
-        max(each.parts, key=lambda part: part.recorded) for each in _shown(files, attempt, window)
-    ]
-    if not _covers(scouts, longest, window):  # that file lacks an attempt, or many of its steps
-        in_brief = {part.path: _read(part.path, Wanted(window, brief=True)) for part in longest}
-        scouts = [p for part in longest for p in in_brief[part.path].parts if p.start == part.start]
-        sample, wanted = _plan(scouts, window, most)
-        files = _read_all(paths, wanted)
-    return files, sample
-
-
-def _shown(files: Sequence[RankFile], attempt: int | None, window: range) -> list[Attempt]:
-    with contextlib.suppress(UsageError):  # `load_run` reports it, from all the files
-        if found := attempts.group(files):
-            return attempts.choose(found, attempt, window, [])
-    return []
-
-
-def _plan(
-    scouts: Sequence[RankAttempt], window: range, most: int
-) -> tuple[sampling.Sample | None, Wanted]:
-    """Return the sample, or None if all steps are few enough, and the steps to read."""
-    if not scouts:
-        return None, Wanted(window, {})
-    if len((whole := course.joined(scouts)).steps) <= most:
-        return None, Wanted(window, {attempt_key(part.start): window for part in scouts})
-    sample = sampling.choose(whole, most)
-    read = set(sample.stand_ins.tolist())
-    return sample, Wanted(window, {attempt_key(part.start): read for part in scouts})
-
-
-def _covers(scouts: Sequence[RankAttempt], parts: Sequence[RankAttempt], window: range) -> bool:
-    """Return whether the scouts are of the same attempts as `parts`, with nearly all the steps."""
-    keys = [[attempt_key(part.start) for part in each] for each in (scouts, parts)]
-    scouted, recorded = (
-        sum(len(part.recorded_in(window)) for part in each) for each in (scouts, parts)
-    )
-    return keys[0] == keys[1] and _SCOUTED * recorded <= scouted <= recorded
-
-
-def _read_all(paths: Sequence[Path], wanted: Wanted) -> list[RankFile]:
-    read = functools.partial(_read, wanted=wanted)
-    workers = worker_count(min(len(paths), _MAX_WORKERS))
-    if workers > 1 and _size(paths) > _PARALLEL_BYTES:
-        return list(map_in_order(read, paths, workers))
-    return list(map(read, paths))
-
-
-def _size(paths: Sequence[Path]) -> int:
-    with contextlib.suppress(OSError):  # the reader will name the file that failed
-        return sum(path.stat().st_size for path in paths)
-    return 0
-
-
-def _read(path: Path, wanted: Wanted) -> RankFile:
-    with contextlib.suppress(OSError):
-        if path.is_file():  # a device or a pipe might never end
-            return read_rank_file(path, wanted)
-    return RankFile(path)
 
 
 def _damage_warnings(files: Sequence[RankFile]) -> list[str]:

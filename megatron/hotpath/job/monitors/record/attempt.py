@@ -31,7 +31,7 @@ VARIABLES = """
     NCCL_NET NCCL_NET_GDR_LEVEL NCCL_NVLS_ENABLE NCCL_P2P_DISABLE NCCL_P2P_LEVEL
     NCCL_P2P_NET_CHUNKSIZE NCCL_PROTO NCCL_SHM_DISABLE NCCL_SOCKET_IFNAME
     TORCH_NCCL_AVOID_RECORD_STREAMS TORCH_NCCL_BLOCKING_WAIT TORCH_NCCL_HIGH_PRIORITY
-    TORCH_NCCL_ENABLE_TIMING
+    TORCH_NCCL_ENABLE_TIMING NCCL_BLOCKING_WAIT TORCH_DISTRIBUTED_DEBUG
     NVTE_ALLOW_NONDETERMINISTIC_ALGO NVTE_BWD_LAYERNORM_SM_MARGIN NVTE_FWD_LAYERNORM_SM_MARGIN
     NVTE_FLASH_ATTN NVTE_FUSED_ATTN NVTE_UNFUSED_ATTN NVTE_NORM_FWD_USE_CUDNN
 """.split()
@@ -46,7 +46,7 @@ _SECTIONS = (
 _WORD = re.compile(r"[\w.,|*()\[\] +-]*")
 _CHOICE = re.compile(
     r"(^|_)(type|impl|backend|granularity|method|format|style|strategy|recipe|layout|scope"
-    r"|modules|mode|optimizer|normalization|fp8|fp4)$"
+    r"|modules|mode|optimizer|normalization|function|fp8|fp4)$"
 )
 _SECRET = re.compile(r"secret|passw|credential|api_key|(^|_)pin$")
 # Megatron keeps its progress among its settings. These names are state, and are not recorded.

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron.hotpath.analysis.results.report import analyze_record
-from megatron.hotpath.analysis.sources.records import reader
+from megatron.hotpath.analysis.sources.records import files
 from megatron.hotpath.analysis.sources.records.reader import load_run
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.reports.page import to_html
@@ -150,7 +150,7 @@ def test_a_newer_format_is_refused(tmp_path, line):
 
 def test_reading_in_parallel_gives_the_same_run(tmp_path, monkeypatch):
     alone = load_run(write(tmp_path, on([1], gc=9)))
-    monkeypatch.setattr(reader, "_PARALLEL_BYTES", 0)
+    monkeypatch.setattr(files, "_PARALLEL_BYTES", 0)
     assert (load_run(tmp_path).own_ms() == alone.own_ms()).all()
 
 

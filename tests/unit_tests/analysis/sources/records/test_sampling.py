@@ -6,7 +6,7 @@ import pytest
 
 from megatron.hotpath.analysis.results.compare import compare
 from megatron.hotpath.analysis.results.report import analyze_record
-from megatron.hotpath.analysis.sources.records import reader
+from megatron.hotpath.analysis.sources.records import files, reader
 from tests import records
 from tests.records import both, on
 
@@ -54,8 +54,8 @@ def whole_and_sampled(monkeypatch):
     def read(function, *args, **options):
         whole = function(*args, **options)
         with monkeypatch.context() as patch:
-            patch.setattr(reader, "MOST_BYTES_READ", 0)
-            patch.setattr(reader, "FEWEST_STEPS_READ", READ)
+            patch.setattr(files, "MOST_BYTES_READ", 0)
+            patch.setattr(files, "FEWEST_STEPS_READ", READ)
             return whole, function(*args, **options)
 
     return read
