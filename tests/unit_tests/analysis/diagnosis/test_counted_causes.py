@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from megatron.hotpath.analysis.sources.records import reader
+from megatron.hotpath.analysis.sources.records import files, reader
 from megatron.hotpath.commands import main
 from megatron.hotpath.formats.record import BadTokens, Compile, Save, file_name
 from tests.causes import COUNTED, report
@@ -42,7 +42,7 @@ def note(folder, rank, line):
         (12, range(1, 13), "--initial-loss-scale"),
         (300, [*range(1, 16), 100, 101, 200, 201], None),  # it settles, and probes twice
         (6, [1, 2], None),
-        (300, range(288, 301), "lower --lr"),
+        (300, range(288, 301), "lower the learning rate"),
         (300, range(5, 301, 10), "--loss-scale-window"),
     ],
 )
@@ -164,14 +164,22 @@ def test_the_cost_of_hot_experts_is_what_an_even_load_would_gain(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "advised", "not_advised"),
     [
-        ({"moe_router_load_balancing_type": "none"}, "type aux_loss", "raise"),
-        ({"moe_router_load_balancing_type": "aux_loss", "moe_aux_loss_coeff": 0.0}, "add", "-type"),
-        ({"moe_router_load_balancing_type": "aux_loss", "moe_aux_loss_coeff": 0.1}, "raise", "1e"),
+        ({"moe_router_load_balancing_type": "none"}, "type aux_loss", "Raise"),
+        (
+            {"moe_router_load_balancing_type": "aux_loss", "moe_aux_loss_coeff": 0.0},
+            "coeff 0.01",
+            "-type",
+        ),
+        (
+            {"moe_router_load_balancing_type": "aux_loss", "moe_aux_loss_coeff": 0.1},
+            "Raise --moe-aux",
+            "0.01",
+        ),
         ({"moe_router_enable_expert_bias": True}, "bias-update-rate", "aux"),
     ],
 )
 def test_advice_on_experts_fits_the_router(tmp_path, settings, advised, not_advised):
-    start = {"expert_group": 0, "settings": settings}
+    start = {"expert_group": 0, "settings": {"num_experts": 8, **settings}}
     result = report(write(tmp_path, routed(lambda step: 3000), gpu=False, start=start))
     advice = result["found"]["expert_imbalance"]["advice"]
     assert advised in advice and not_advised not in advice
@@ -185,7 +193,7 @@ def test_in_an_old_record_a_rank_that_slows_alone_stays_a_straggler(tmp_path):
 def test_a_long_record_gives_the_same_causes_from_a_sample(tmp_path, monkeypatch):
     fault = both(routed(lambda step: 3000), compiling([3], range(0, 600, 7), 2000))
     whole = found(tmp_path, fault, steps=range(1, 601), gpu=False, **MOE)
-    monkeypatch.setattr(reader, "MOST_BYTES_READ", 1)
+    monkeypatch.setattr(files, "MOST_BYTES_READ", 1)
     assert reader.load_run(tmp_path).sample and len(whole) == 2
     sampled = [(f["cause"], f["ranks"], f["ms_per_step"]) for f in report(tmp_path)["findings"]]
     assert sampled == [(cause, ranks, about(ms)) for cause, ranks, ms in whole]
