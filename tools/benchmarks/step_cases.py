@@ -24,7 +24,7 @@ MODELS = {
 
 _NO_CHECKS = "--no-check-for-nan-in-loss-and-grad"
 _BARE = "--hotpath-disable all --hotpath-enable stack-room"
-_MONITORS = "step-record,dashboard,watchdog,timers,audit,profiler,nvtx-ranges"
+_MONITORS = "step-record,dashboard,nan-origin,watchdog,timers,audit,profiler,nvtx-ranges"
 VARIANTS = {
     "stock": "--hotpath-disable all",
     "stock again": "--hotpath-disable all",

@@ -75,4 +75,6 @@ def period(stalls: Series, steps: Sequence[int]) -> Period | None:
     usual = int(np.sort(gaps)[(len(gaps) - 1) // 2])
     # A stall that a timer triggers varies by a step or so.
     regular = abs(gaps - usual) <= usual // 10
-    return Period(usual, chosen) if regular.mean() > 0.6 else None
+    # Two pairs of stalls that are far apart have regular gaps too, but miss most of their turns.
+    keeps_time = regular.mean() > 0.6 and len(gaps) * usual >= gaps.sum() / 2
+    return Period(usual, chosen) if keeps_time else None

@@ -77,6 +77,7 @@ CASES = {
     "checkpoints": (on(ALL, [20, 40], checkpoint=4000), "checkpoint", ALL, 200),
     "a stall every tenth step": (on(ALL, range(10, 99, 10), other=800), "periodic_stall", ALL, 80),
     "or every second": (on(ALL, range(0, 99, 2), logging=200), "periodic_stall", ALL, 100),
+    "two pairs of stalls": (on(ALL, [5, 7, 29, 31], other=900), "unexplained", [], 90),
     "ever slower": (lambda r, s: {"forward": 8 * s}, "slowdown", ALL, 140),
     "suddenly slower": (on(ALL, LATE, forward=100), "slowdown", ALL, 50),
     "slower for a while": (on(ALL, range(10, 34), backward=200), "unexplained", [], 120),
