@@ -4,7 +4,7 @@ fp16 skips its first updates while the loss scale falls to a size that works. La
 two each time that it tries a larger scale. Neither is a finding in a run of some length.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from megatron.hotpath.analysis.findings import Finding
 from megatron.hotpath.analysis.grids import Mask
 from megatron.hotpath.analysis.setups import setup_of
 from megatron.hotpath.analysis.sources.records import course
-from megatron.hotpath.analysis.sources.records.reader import all_parts_of_first_rank
+from megatron.hotpath.analysis.sources.records.rank_file import RankAttempt
 from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.base.text import name_numbers
 from megatron.hotpath.formats.advice import table
@@ -24,12 +24,12 @@ _SHARE_WITH_SETTLING, _SHARE_AFTER_SETTLING = 1 / 3, 0.05
 _IN_A_ROW = 10
 
 
-def find(run: Run, window: range) -> Iterator[Finding]:
+def find(run: Run, in_brief: Sequence[RankAttempt], window: range) -> Iterator[Finding]:
     """Yield a finding if too many of the steps in `window` made no update, warm-up included."""
     if not run.has_count("skipped_updates"):
         return
     shown = [attempt.parts[0].start for attempt in run.shown]
-    if not (parts := [p for p in all_parts_of_first_rank(run) if p.start in shown and p.steps]):
+    if not (parts := [p for p in in_brief if p.start in shown and p.steps]):
         return
     whole = course.joined(parts)
     settling = np.logical_and.accumulate(whole.skipped_updates > 0)

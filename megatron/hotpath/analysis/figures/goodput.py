@@ -1,12 +1,12 @@
 """Accounts for wall-clock time, from the first attempt's launch to the last step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from megatron.hotpath.analysis.sources.records import course
 from megatron.hotpath.analysis.sources.records.rank_file import RankAttempt
-from megatron.hotpath.analysis.sources.records.reader import all_parts_of_first_rank
 from megatron.hotpath.analysis.sources.run import Run
 
 
@@ -29,12 +29,13 @@ class Goodput:
         return self.training / whole if whole > 0 else None
 
 
-def goodput(run: Run, *, all_attempts: bool) -> Goodput:
+def goodput(run: Run, parts: Sequence[RankAttempt], *, all_attempts: bool) -> Goodput:
     """Return the goodput of all attempts, or only of the attempt that is shown.
 
-    It covers every step of those attempts, whichever steps the user chose.
+    It covers every step of those attempts, whichever steps the user chose. `parts` are one rank's
+    attempts, read in brief.
     """
-    found, parts = Goodput(), all_parts_of_first_rank(run)
+    found = Goodput()
     if not all_attempts:
         parts = [part for part in parts if part.start in (p.start for p in run.shown[0].parts)]
     ended = None

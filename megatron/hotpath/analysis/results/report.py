@@ -29,7 +29,7 @@ from megatron.hotpath.analysis.findings import Finding
 from megatron.hotpath.analysis.grids import Grid, Series
 from megatron.hotpath.analysis.model.predictions import PipelineSummary
 from megatron.hotpath.analysis.sources.records.rank_file import ALL_STEPS
-from megatron.hotpath.analysis.sources.records.reader import load_run
+from megatron.hotpath.analysis.sources.records.reader import all_parts_of_first_rank, load_run
 from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.base.text import name_numbers
@@ -192,7 +192,15 @@ def _judge_steps(
     run: Run, window: range, end: RecordEnd | None, peak_tflops: float | None, *, all_attempts: bool
 ) -> ReportResult:
     start_up, places = parts.of_start_up(run), slow_places(run)
-    diagnosis = _beyond_step_times(diagnose(run), run, start_up, window)
+    in_brief, diagnosis = all_parts_of_first_rank(run), diagnose(run)
+    # These do not show in the length of a step.
+    findings = [
+        *skipped_updates.find(run, in_brief, window),
+        *diagnosis.findings,
+        *slow_start.find(run, start_up, window),
+    ]
+    warnings = [*_bad_tokens(run), *skipped_updates.warnings(run), *diagnosis.warnings]
+    diagnosis = replace(diagnosis, findings=findings, warnings=warnings)
     recurring = [place for place in places if len(place.steps) > 1]
     figures = RunFigures(
         ranks=run.ranks,
@@ -205,7 +213,7 @@ def _judge_steps(
         budget=diagnosis.budget,
         pipeline=diagnosis.pipeline,
         throughput=throughput(run, peak_tflops),
-        goodput=goodput(run, all_attempts=all_attempts),
+        goodput=goodput(run, in_brief, all_attempts=all_attempts),
         start_up=start_up.summary(),
         save=parts.of_a_save(run).summary(),
         memory=memory.by_rank(run),
@@ -231,19 +239,6 @@ def _judge_steps(
         figures,
         recurring_place=recurring[0] if recurring else None,
     )
-
-
-def _beyond_step_times(
-    diagnosis: Diagnosis, run: Run, start_up: parts.Parts, window: range
-) -> Diagnosis:
-    """Add the findings and warnings that do not show in the length of a step."""
-    findings = [
-        *skipped_updates.find(run, window),
-        *diagnosis.findings,
-        *slow_start.find(run, start_up, window),
-    ]
-    warnings = [*_bad_tokens(run), *skipped_updates.warnings(run), *diagnosis.warnings]
-    return replace(diagnosis, findings=findings, warnings=warnings)
 
 
 def _bad_tokens(run: Run) -> Iterator[str]:

@@ -17,8 +17,9 @@ from megatron.hotpath.analysis.sources.records.rank_file import (
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.base.workers import map_in_order, worker_count
 
-# A record is sampled if its lines would take more than this, though never down to fewer steps.
-MOST_BYTES_READ, FEWEST_STEPS_READ = 256 << 20, 300
+# A record is sampled if it is larger than this. The sample is about as large, within these bounds.
+MOST_BYTES_READ = 256 << 20
+FEWEST_STEPS_READ, _MOST_STEPS_READ = 300, 20_000
 _SCOUTED = 0.98  # the least share of the steps that a sample must cover
 _PARALLEL_BYTES = 16 << 20
 _MAX_WORKERS = 4  # login nodes are shared
@@ -33,7 +34,7 @@ def read_or_sample(
     # Guess the attempts from one file, so that the others need be read only once.
     files = [read_file(max(paths, key=lambda path: _size([path])), Wanted(window, brief=True))]
     step_bytes = size / max(1, sum(part.recorded for part in files[0].parts))
-    most = max(FEWEST_STEPS_READ, int(MOST_BYTES_READ / step_bytes))
+    most = max(FEWEST_STEPS_READ, min(int(MOST_BYTES_READ / step_bytes), _MOST_STEPS_READ))
     scouts = [each.parts[0] for each in _shown(files, attempt, window)]
     sample, wanted = _plan(scouts, window, most)
     files = _read_all(paths, wanted)
