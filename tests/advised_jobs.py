@@ -19,7 +19,7 @@ DENSE = Kind(
     facts={"nodes": 2},
 )
 EXPERTS = Kind(f"{_EXPERTS} --moe-router-load-balancing-type none")
-PIPELINE = Kind(f"{_STAGES} 2", ranks=4, facts={"slow_stage": 1})
+PIPELINE = Kind(f"{_STAGES} 2 --no-overlap-p2p-communication", ranks=4, facts={"slow_stage": 1})
 FP16_TENSOR = Kind("--fp16 --tensor-model-parallel-size 2", 4, "local", env=_HARMFUL)
 # Only a job that cannot have `steady-gc` is told to collect by hand.
 PACKED = Kind(data="conversations", settings={"patch steady-gc": "skipped"})
@@ -49,7 +49,7 @@ ALL = {
         "--bf16 --tensor-model-parallel-size 2 --sequence-parallel", 4, facts={"gpu": "NVIDIA B200"}
     ),
     "context": Kind("--bf16 --context-parallel-size 2"),
-    "selective": Kind("--bf16 --recompute-granularity selective"),
+    "selective": Kind("--bf16 --recompute-activations"),
     "recomputed": Kind(
         "--bf16 --recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
     ),

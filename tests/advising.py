@@ -158,11 +158,14 @@ def follow_all_advice(kind, folder, together=True):
     data = _data(kind, folder / "data")
     setup, followed, failures = _run(kind, data, folder / "before", {}), set(), []
     for group in _groups(setup, together):
-        changes = {}
+        changes, flags = {}, kind.flags.split()
         for name in group:
             changes |= REMEDIES[name].changes_for(setup)
+            flags = functools.reduce(_without, REMEDIES[name].drops(setup), flags)
         try:
-            after = _run(kind, data, folder / group[0], changes)
+            after = _run(
+                dataclasses.replace(kind, flags=" ".join(flags)), data, folder / group[0], changes
+            )
         except AssertionError as error:
             failures.append(f"{group} with {changes}: {str(error)[-1500:]}")
             continue

@@ -165,3 +165,18 @@ def test_with_no_check_it_is_a_failure_only_if_it_reached_the_weights(tmp_path, 
     jobs.run(tmp_path, *flags, script=[planting.SCRIPT], env=env, ranks=1, forked=True)
     failure = asking.failure(tmp_path / "run")
     assert (failure and (failure["kind"], failure["step"])) == (kind and (kind, 4))
+
+
+@pytest.mark.slow
+def test_a_nan_that_is_older_than_the_kept_steps_gets_no_step(tmp_path):
+    flags = [*jobs.SMALL, "--no-check-for-nan-in-loss-and-grad", "--train-iters", 14]
+    options = {"script": [planting.SCRIPT], "env": {"PLANT": "bucket 0 2 always"}, "forked": True}
+    jobs.run(tmp_path, *flags, "--hotpath-dir", "run", ranks=1, **options)
+    failure = asking.failure(tmp_path / "run")
+    assert (failure["kind"], failure["step"]) == ("nan", None) and "log" in failure["advice"]
+
+
+@pytest.mark.slow
+def test_a_bad_loss_that_only_the_rerun_checks_is_not_taken_for_a_bad_gradient(tmp_path):
+    job = nans.plant(tmp_path, [("forward", FC1, 1)], "--rerun-mode", "report_stats")
+    assert [job.failures[0][key] for key in ("kind", "rank", "phase")] == ["nan", 1, "forward"]

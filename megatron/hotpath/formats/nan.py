@@ -66,7 +66,7 @@ class LoggedStep(msgspec.Struct):
 class Origin(msgspec.Struct, omit_defaults=True):
     """The ranks' joint answer. Every rank stores it, since the launcher may kill all but one."""
 
-    step: int
+    step: int  # 0 if it is not known
     # What shows the place: "rerun", "weights", "gradients", "norm" (which overflowed), "loss" or
     # "check". It is "log" if nothing was checked, and the job trained on to its end.
     shown_by: str

@@ -78,16 +78,18 @@ def _first_run(origin: Origin) -> str:
     found, check = origin.parameters, f'Megatron\'s check failed: "{origin.check}".'
     match origin.shown_by:
         case "log":
+            when = f"from step {origin.step}" if origin.step else "since before the last steps"
             return (
-                f"The gradient norm was NaN in step {origin.step}, and perhaps before. No "
-                "check stopped the job, so the updates from then on were made with such gradients."
+                f"The gradient norm has been NaN {when}. No check stopped the job, so the updates "
+                "from then on were made with such gradients."
             )
         case "weights":
             return f"When the step began, {_listed(found, 'weights', 'first')}."
         case "gradients":
             return (
                 f"{check} Then {_listed(found, 'gradients', 'last')}. Backward runs from the last "
-                "to the first, so it was born in that module, or before the next one with weights."
+                "to the first, so it was born between that module and the next one with weights, "
+                "or in either."
             )
         case "norm" if found.names:
             return (
@@ -152,8 +154,9 @@ def _advice(origin: Origin) -> str:
     birth = origin.birth
     if origin.shown_by == "log":
         return (
-            "Do not use a checkpoint from after that. Turn the NaN checks on, and resume from an "
-            "earlier one: the job then stops before the update, and names the module."
+            "Find the first NaN in the job's log, and use no checkpoint from after it. Turn the "
+            "NaN checks on, and resume from an earlier one: the job then stops before the update, "
+            "and names the module."
         )
     if origin.shown_by == "weights" or (birth and birth.what == "weight"):
         return (

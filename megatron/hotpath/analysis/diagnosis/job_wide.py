@@ -31,7 +31,8 @@ from megatron.hotpath.analysis.grids import (
 from megatron.hotpath.analysis.model.replay import StepModel
 from megatron.hotpath.analysis.model.work import PARTS, Work
 from megatron.hotpath.analysis.setups import setup_of
-from megatron.hotpath.analysis.sources.run import Batch
+from megatron.hotpath.analysis.sources.run import Batch, Run
+from megatron.hotpath.base.text import name_numbers
 from megatron.hotpath.formats.advice import table
 from megatron.hotpath.formats.advice.remedy import sentences
 from megatron.hotpath.formats.advice.setup import Setup
@@ -103,15 +104,20 @@ class JobWideCauses:
 
     def _allocator(self) -> Candidate | None:
         run, retries = self.run, np.nan_to_num(self.run.counts["allocator_retries"])
-        if (steps := retries.any(axis=0)).sum() < 2:
+        steps = retries.any(axis=0)
+        totals, count, when = run.total(retries), int(steps.sum()), name_steps(run, steps)
+        if run.sample:
+            totals, numbers = _retries_in_all_steps(run)
+            count, when = len(numbers), f"in {name_numbers('step', numbers, 4)}"
+        if count < 2:
             return None
-        top, lost = int(retries.sum(axis=1).argmax()), self._beyond_other_steps(steps)
+        top, lost = int(totals.argmax()), self._beyond_other_steps(steps)
         return Candidate(
             "allocator",
-            ranks_of(run, retries.any(axis=1)),
+            ranks_of(run, totals > 0),
             f"The CUDA allocator ran out of memory, emptied its cache and tried again "
-            f"{name_steps(run, steps)}; each retry waits for the GPU. {name_rank(run, top)} "
-            f"had the most: {run.total(retries[top]):,.0f}.",
+            f"{when}; each retry waits for the GPU. {name_rank(run, top)} "
+            f"had the most: {totals[top]:,.0f}.",
             host_counters.memory_advice(run),
             self.step_ms * 0 if lost is None else lost,
             certain=True,
@@ -257,6 +263,17 @@ def _for_a_period(setup: Setup, every: int) -> str:
         f"`hotpath capture DIR audit --steps {min(every, 100)}` lists the file calls and host "
         "waits.",
     )
+
+
+def _retries_in_all_steps(run: Run) -> tuple[Series, set[int]]:
+    """Return each rank's allocator retries and their latest steps, leaving out the warm-up."""
+    totals, numbers = np.zeros(len(run.ranks)), set[int]()
+    left_out, rows = {*run.warm_up, *run.watched}, {rank: i for i, rank in enumerate(run.ranks)}
+    for part in (part for attempt in run.shown for part in attempt.parts):
+        if (steps := set(part.retried) - left_out) and part.start.rank in rows:
+            totals[rows[part.start.rank]] += part.retries
+            numbers |= steps
+    return totals, numbers
 
 
 def _median_over_ranks(grid: Grid) -> Series:

@@ -76,10 +76,12 @@ def persistent_lateness(
 
     bursts = (proven_ms >= thresholds.burst) & ~steady
     counts, totals = bursts.sum(axis=1), np.where(bursts, proven_ms, 0).sum(axis=1)
+    free = (~steady).sum(axis=1)  # a rank has no bursts in the steps in which it is steadily late
     for rows in map(np.array, rows_by_group(peer_groups)):
         for row in rows[counts[rows] >= MIN_RECURRENCES]:
             size = totals[row] / counts[row]
-            others = totals[rows[rows != row]] / size  # counted in bursts of this rank's size
+            peers = rows[(rows != row) & (free[rows] >= steps / 4)]
+            others = totals[peers] / size * free[row] / free[peers]  # in bursts of this rank's size
             expected = np.minimum(others, np.median(others) + 1).mean() if len(others) else 0
             bursts[row] &= counts[row] > expected + standard_errors * math.sqrt(expected) + 1
     bursts &= (counts >= MIN_RECURRENCES)[:, None]

@@ -5,8 +5,6 @@ Thresholds decide whether a cause is reported. Its cost always comes from the re
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from megatron.hotpath.analysis.sources.run import Run
 
 MIN_RECURRENCES = 3  # a rank is blamed for a delay only if it shows in this many steps
@@ -38,7 +36,7 @@ class Thresholds:
             steady = min(steady, 0.05)
         steady *= 1 + 4 / steps**0.5  # a few steps can all be slow by chance
         fetch = min(2 * steady, 5 * cost) if run.traced and steps > 1 else 2 * steady
-        good_step_ms = float(np.nanquantile(run.ordinary_ms, 0.25))
+        good_step_ms = run.step_quantile_ms(0.25)
 
         def in_ms(share: float) -> float:
             return max(least_ms, share * good_step_ms)

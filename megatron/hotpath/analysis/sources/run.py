@@ -139,9 +139,13 @@ class Run:
     @cached_property
     def step_ms(self) -> float:
         """The median ordinary step."""
+        return self.step_quantile_ms(0.5)
+
+    def step_quantile_ms(self, share: float) -> float:
+        ms = self.ordinary_ms
         if self.sample:
-            return float(np.nanmedian(self.in_each_step(quantile(self.ordinary_ms, 0.5, axis=0))))
-        return float(np.nanmedian(self.ordinary_ms))
+            ms = self.in_each_step(quantile(ms, 0.5, axis=0))
+        return float(np.nanquantile(ms, share))
 
     @property
     def has_all_ranks(self) -> bool:

@@ -23,6 +23,8 @@ class Remedy:
     applies: Sequence[Condition] = ()  # all must hold
     conflicts: Sequence[Condition] = ()  # none may hold
     restates: Sequence[str] = ()  # settings to name even if the record has that value already
+    # Flags that the change must take away if the job has them, which no record shows.
+    drops: Callable[[Setup], Sequence[str]] = lambda setup: ()
     takes: Memory | None = None
     no_room: str = ""  # the sentence for a job that the remedy would fit, but for that memory
     # The words for a job whose settings are not known, with the condition that we could not check.
@@ -74,7 +76,8 @@ class Remedy:
         if unset and "{unset}" not in words:
             added += f" in place of {unset}"
         spelled = self.spelled(setup) + (f" in place of {unset}" if unset else "")
-        return words.format(set=spelled, names=added, unset=unset)
+        drops = "".join(f", and without {flag} if the job has it" for flag in self.drops(setup))
+        return words.format(set=spelled, names=added, unset=unset) + drops
 
 
 def sentences(setup: Setup, *parts: Remedy | str) -> str:

@@ -175,6 +175,12 @@ def expandable_segments(setup: Setup) -> Changes:
     return changes
 
 
+def overrides_recomputation(setup: Setup) -> list[str]:
+    """Return the flag that would make the recomputation selective again, if the job may have it."""
+    may = setup.get("recompute_granularity") == "selective" or setup.has("recompute_activations")
+    return ["--recompute-activations"] if may and setup.loop == "megatron_lm" else []
+
+
 def batches_halve(setup: Setup) -> bool:
     """Return whether training and evaluation can be cut into half as many microbatches."""
     in_twos = 2 * (setup.stages if setup.chunks > 1 else 1)

@@ -38,6 +38,12 @@ def twice_the_chunks(setup: Setup) -> Changes:
     return {_CHUNKS: 2 * setup.chunks}
 
 
+def refuses_chunks(setup: Setup) -> list[str]:
+    """Return the flag with which two stages cannot be interleaved, if the job may have it."""
+    may = setup.loop == "megatron_lm" and (setup.stages, setup.chunks) == (2, 1)
+    return ["--no-overlap-p2p-communication"] if may else []
+
+
 def _real_layers(setup: Setup) -> list[int]:
     layers = layers_by_stage(setup)
     layers[0] -= setup.has(_COUNTED_AS_LAYERS[0])

@@ -100,6 +100,7 @@ RECOMPUTATION = Remedy(
         *(equals("recompute_granularity", "full"), rules.layer_graphs, rules.offloads),
         has("overlap_moe_expert_parallel_comm", "moe_layer_recompute", "moe_shortcut_connection"),
     ],
+    drops=rules.overrides_recomputation,
     unchecked="recompute more",
 )
 DISTRIBUTED_OPTIMIZER = Remedy(
@@ -121,6 +122,7 @@ VIRTUAL_STAGES = Remedy(
     stages.twice_the_chunks,
     applies=[stages.chunks_halve],
     conflicts=[stages.laid_out_by_hand, rules.batch_varies],
+    drops=stages.refuses_chunks,
     takes="gpu",
     no_room="The GPUs have no room for more virtual stages.",
     unchecked="use more virtual stages, if they divide each stage's layers",

@@ -5,9 +5,11 @@ import itertools
 import operator
 import struct
 from array import array
+from collections import deque
 from collections.abc import Container, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,13 +57,12 @@ class _Outline(msgspec.Struct, gc=False):
 
     step: Amount
     time: float
-    counts: msgspec.Raw
+    counts: Amounts
     watched: str = ""
     mark: int | None = None
 
 
 _decode_outline = msgspec.json.Decoder(_Outline).decode
-_decode_counts = msgspec.json.Decoder(Amounts).decode
 
 
 class Wanted(NamedTuple):
@@ -103,6 +104,14 @@ class RankAttempt:
     last_counts: Sequence[int] = ()
     first_times: Sequence[tuple[int, int]] = ()  # of its first step: each phase's time and wait
     notes: Notes = field(default_factory=Notes)
+    # The allocator's retries, and their latest steps. A sample misses those that cost no time.
+    retries: int = 0
+    retried: deque[int] = field(default_factory=lambda: deque(maxlen=100))
+
+    @cached_property
+    def retries_at(self) -> int | None:
+        counts = self.start.counts
+        return counts.index("allocator_retries") if "allocator_retries" in counts else None
 
     def first_count(self, name: str) -> int:
         return dict(zip(self.start.counts, self.first_counts, strict=False)).get(name, 0)
@@ -153,14 +162,13 @@ def read_rank_file(path: Path, wanted: Wanted) -> RankFile:
     result = RankFile(path)
     skims = wanted.sampled is not None or wanted.window != ALL_STEPS
     steps_of: dict[int, Container[int]] = {}  # by the id of a part
-    skimmed_counts: dict[int, msgspec.Raw] = {}  # of each part's latest step, if it was skimmed
     with path.open("rb", buffering=_BUFFER) as file:
         while line := file.readline(_MAX_LINE):
             if skims and result.parts and (outline := _skim(line)):
                 part = _owner(outline, result.parts)
-                if part.first_counts and outline.step not in steps_of[id(part)]:
-                    _count(outline, part)
-                    skimmed_counts[id(part)] = outline.counts
+                fits = len(outline.counts) == len(part.first_counts) > 0
+                if fits and outline.step not in steps_of[id(part)]:
+                    _count(outline, part, wanted.window)
                     continue
             try:
                 entry = _decode(line)
@@ -176,12 +184,9 @@ def read_rank_file(path: Path, wanted: Wanted) -> RankFile:
                 part = _owner(entry, result.parts)
                 if not isinstance(entry, Step):
                     part.notes.add(entry, wanted.window)
-                elif valid := _add(entry, part, entry.step in steps_of[id(part)], wanted.brief):
-                    skimmed_counts.pop(id(part), None)
+                else:
+                    valid = _add(entry, part, entry.step in steps_of[id(part)], wanted)
             result.damaged_lines += not valid
-    for part in result.parts:
-        with suppress(KeyError, ValueError):
-            part.last_counts = _decode_counts(skimmed_counts[id(part)])
     return result
 
 
@@ -194,13 +199,17 @@ def _skim(line: bytes) -> _Outline | None:
     return outline if 0 <= outline.time < _LAST_SECOND else None
 
 
-def _count(step: Step | _Outline, part: RankAttempt) -> None:
-    """Note that the attempt has this step."""
+def _count(step: Step | _Outline, part: RankAttempt, window: range) -> None:
+    """Note what is kept of every step, whether or not it gets a row."""
     if step.step != part.last_step + 1 or not part.recorded:
         part.breaks += part.last_step, step.step
     part.recorded, part.last_step, part.last_time = part.recorded + 1, step.step, step.time
+    part.last_counts = step.counts
     if step.watched:
         part.watched.add(step.step)
+    if (at := part.retries_at) is not None and step.counts[at] and step.step in window:
+        part.retries += step.counts[at]
+        part.retried.append(step.step)
 
 
 def _begin(start: Start, file: RankFile) -> bool:
@@ -227,7 +236,7 @@ def _owner(step: Step | _Outline | Note, parts: list[RankAttempt]) -> RankAttemp
     return parts[-2] if step.step == parts[-2].last_step + 1 else last
 
 
-def _add(step: Step, part: RankAttempt, has_row: bool, brief: bool) -> bool:
+def _add(step: Step, part: RankAttempt, has_row: bool, wanted: Wanted) -> bool:
     """Add a step to its attempt. Return False if the line makes no sense."""
     start, host = part.start, step.host_us
     spent, wait = step.device_us, step.device_wait_us
@@ -240,13 +249,13 @@ def _add(step: Step, part: RankAttempt, has_row: bool, brief: bool) -> bool:
         return False
     if len(step.counts) != len(start.counts) or not 0 <= step.time < _LAST_SECOND:
         return False
-    _count(step, part)
+    _count(step, part, wanted.window)
     part.first_times = part.first_times or tuple(zip(spent, wait, strict=True))
-    part.first_counts, part.last_counts = part.first_counts or step.counts, step.counts
+    part.first_counts = part.first_counts or step.counts
     if not has_row:
         return True
     part.steps.append(step.step)
-    if brief:
+    if wanted.brief:
         part.rows += _brief_row(start, spent, step.counts)
         return True
 

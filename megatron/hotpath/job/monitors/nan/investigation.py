@@ -44,7 +44,8 @@ def _announce(origin: Origin) -> None:
     account = nan_account.of(origin)
     rank = "" if account.rank is None else f" on rank {account.rank}"
     where = f", at {account.where}" if account.where else ""
-    console.warn(one_line(f"NaN or Inf in step {origin.step}{rank}{where}. {account.evidence}"))
+    step = f" in step {origin.step}" if origin.step else ""
+    console.warn(one_line(f"NaN or Inf{step}{rank}{where}. {account.evidence}"))
     console.warn(f"What to do: {account.advice}")
 
 
@@ -69,7 +70,7 @@ class Investigation:
     """Is the gate's `Investigator`: see step/check_queue.py."""
 
     def __init__(self, loop: Loop) -> None:
-        self._loop = loop
+        self._loop, self._first_step = loop, loop.steps_done() + 1
         self._tracer: Tracer | None = None
         self._undo = contextlib.ExitStack()
 
@@ -132,6 +133,8 @@ class Investigation:
             rows = history.read(phases.step)
             if rows and rows[-1].spoiled_the_weights:
                 first = next(row.step for row in rows if row.spoiled_the_weights)
+                if first == rows[0].step > self._first_step:  # it may be older than the rows
+                    first = 0
                 _store(origin := Origin(first, "log", history=_logged_steps(rows)))
                 if dist.get_rank() == 0:
                     _announce(origin)

@@ -91,8 +91,8 @@ def _validate(original: Function, module: ModuleType) -> Function:
                 and rejection_func(result)
             ):
                 queue_of(self).failed_again = True
-                if not _loss_is_scaled:
-                    queue_of(self).non_finite = message
+                if not _loss_is_scaled:  # keep the first: a bad loss spoils the gradients too
+                    queue_of(self).non_finite = queue_of(self).non_finite or message
             return
         queue = queue_of(self)
         check = (original, rejection_func, message, args, kwargs)

@@ -33,6 +33,7 @@ FAULTS = {
     "a ramp": (lambda rank, step: {"forward": step / 10}, ["slowdown"]),
     "collections": (now_and_then(150, gc=400, gc_pauses=1), ["gc"]),
     "late batches": (now_and_then(12, data=9000), ["data_wait"]),
+    "retries that cost nothing": (on([1], [700, 1500, 1900], allocator_retries=1), ["allocator"]),
     "a leak": (
         lambda rank, step: {"host_bytes": 2**30 + (rank == 1) * step * 2**20},
         ["host_memory_growth"],
@@ -84,6 +85,13 @@ def test_a_sample_gives_the_same_findings(tmp_path, whole_and_sampled, name):
     assert_alike(whole, sampled)
     if causes in (["periodic_stall"], ["slowdown"]) and name != "a ramp":  # the period, or the step
         assert sampled.findings[0].evidence.split()[:5] == whole.findings[0].evidence.split()[:5]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_noise_blames_none_of_a_stragglers_peers(tmp_path, whole_and_sampled, seed):
+    records.write(tmp_path, on([2], forward=70), steps=STEPS, microbatches=1, noise=0.05, seed=seed)
+    for result in whole_and_sampled(analyze_record, tmp_path):
+        assert [each.ranks for each in result.findings if each.cause == "straggler"] == [[2]]
 
 
 @pytest.mark.parametrize("options", [{}, {"attempt": 1}, {"window": range(700, 1500)}])
