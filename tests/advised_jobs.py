@@ -25,10 +25,11 @@ FP16_TENSOR = Kind("--fp16 --tensor-model-parallel-size 2", 4, "local", env=_HAR
 PACKED = Kind(data="conversations", settings={"patch steady-gc": "skipped"})
 TUNED = Kind(
     f"{_EXPERTS.replace('--bf16', '--fp16')} --loss-scale 1024 --moe-aux-loss-coeff 0.001 "
-    "--moe-router-enable-expert-bias --moe-router-score-function sigmoid --use-cpu-initialization"
+    "--moe-router-enable-expert-bias --moe-router-score-function sigmoid"
 )
-# Core 0.19 is the last that saves in the background with no other package.
-SAVING = Kind(f"--bf16 {_OVERLAP} {_SAVES}", ranks=1, core="0.19.2")
+# Core 0.19 is the last that saves in the background with no other package. Core 0.21 leaves
+# weights that were made on the CPU there.
+SAVING = Kind(f"--bf16 {_OVERLAP} {_SAVES} --use-cpu-initialization", ranks=1, core="0.19.2")
 ON_CPUS = Kind(f"--fp16 --num-experts 4 --disable-bias-linear {_SAVES}", layers="cpu")
 
 _ROUTER = "--moe-router-load-balancing-type"
