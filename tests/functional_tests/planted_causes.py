@@ -90,7 +90,7 @@ def plant_in_the_data():
 
 
 if "slow_disk" in PLANTS:  # the worker of an asynchronous save imports this file too
-    os.fsync = slowly(os.fsync, WRITE_SECONDS)
+    os.fsync = slowly(os.fsync, float(os.environ.get("FSYNC_SECONDS", WRITE_SECONDS)))
 
 if __name__ == "__main__":
     build_datasets.is_distributed = True

@@ -34,6 +34,8 @@ def test_an_asynchronous_save_completes_and_the_audit_explains_its_waits(tmp_pat
 def test_a_slow_disk_is_blamed_on_its_rank(tmp_path, asynchronous):
     flags = ["--bf16", *causes.SAVES, *ASYNC * asynchronous]
     options = {"run": gpu.run, "ranks": 2, "core_version": "0.19.2"}
+    # The delay must outweigh a busy machine's planning, and the steps that hide a background write.
+    options["env"] = {"FSYNC_SECONDS": 8 if asynchronous else 3}
     found = causes.train(tmp_path, {"slow_disk": [0]}, *flags, **options).report["found"]
     assert (
         found["checkpoint"]["ranks"] == [0] and "Rank 1 waited" in found["checkpoint"]["evidence"]
