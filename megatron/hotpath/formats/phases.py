@@ -38,3 +38,7 @@ MARKED = tuple(phase for phase in Phase if "." in phase.value)
 PHASES = tuple(phase.key for phase in Phase if phase not in (Phase.ITERATION, Phase.TRAIN_STEP))
 # The keys of the phases that run only in some steps, and so are no part of an ordinary step.
 OCCASIONAL = (Phase.CHECKPOINT.key, Phase.EVALUATION.key)
+# A process's first step compiles and starts the loader; its second turns on the overlaps.
+WARM_UP_STEPS = 2
+# Less checkpoint time than this is no save: each step asks whether an asynchronous one is done.
+LEAST_SAVE_MS = 20

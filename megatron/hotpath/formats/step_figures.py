@@ -7,11 +7,9 @@ import operator
 from dataclasses import dataclass
 
 from megatron.hotpath.base.gpu_peaks import dense_peak
-from megatron.hotpath.formats.phases import OCCASIONAL
+from megatron.hotpath.formats.phases import OCCASIONAL, WARM_UP_STEPS
 from megatron.hotpath.formats.record import Start, Step
 
-# A process's first step compiles and starts the loader; its second turns on the overlaps.
-WARM_UP_STEPS = 2
 _RATES = ("tokens", "mega_operations")
 
 

@@ -9,6 +9,7 @@ from megatron.hotpath.analysis.setups import setup_of
 from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.formats.advice import table
 from megatron.hotpath.formats.advice.remedy import either, sentences
+from megatron.hotpath.formats.phases import LEAST_SAVE_MS
 
 # The most file traffic that is normal for one microbatch. A DataLoader's pipes and the log are
 # counted too, and stay well below these limits.
@@ -22,7 +23,6 @@ _SIDE_EFFECTS = (
     *("read_bytes", "read_calls", "write_bytes", "write_calls", "dirtied_bytes"),
     *("major_faults", "minor_faults", "kernel_us", "cpu_us", "starved_us"),
 )
-_LEAST_SAVE_MS = 20  # each step asks whether an asynchronous save is done, in less than this
 _FAULT_MS = 0.005  # a generous estimate of the kernel's time for one minor page fault
 NEW_PAGE_MS = 0.025  # likewise, for a page that a virtual machine must first get from its host
 
@@ -32,7 +32,7 @@ def without_side_effects(run: Run) -> Run:
 
     Both read and write files, and leave the GPU idle, which would suggest other causes.
     """
-    saving = run.phase_ms["checkpoint"] >= _LEAST_SAVE_MS
+    saving = run.phase_ms["checkpoint"] >= LEAST_SAVE_MS
     if run.traced or not (raised := saving | (run.counts["compile_us"] > 0)).any():
         return run
     quiet = {name: np.where(raised, 0, run.counts[name]) for name in _SIDE_EFFECTS}

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from megatron.hotpath.analysis.diagnosis import host_counters, trends
 from megatron.hotpath.analysis.diagnosis.candidates import (
@@ -31,7 +30,7 @@ from megatron.hotpath.analysis.grids import (
 from megatron.hotpath.analysis.model.replay import StepModel
 from megatron.hotpath.analysis.model.work import PARTS, Work
 from megatron.hotpath.analysis.setups import setup_of
-from megatron.hotpath.analysis.sources.run import Batch, Run
+from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.base.text import name_numbers
 from megatron.hotpath.formats.advice import table
 from megatron.hotpath.formats.advice.remedy import sentences
@@ -82,13 +81,9 @@ class JobWideCauses:
         """Return the mean of the remaining step time, over each batch size's undisturbed steps."""
         left, total = self.step_ms - self.excess_loop_ms(), 0.0
         for batch in self.run.batches:
-            ms = left[self.each_step_of(batch)]
+            ms = self.run.in_each_step(left)[self.run.steps_of(batch)]
             total += len(ms) * ms[ms <= np.quantile(ms, 0.25) + self.thresholds.burst].mean()
         return float(total / len(self.run.all_steps))
-
-    def each_step_of(self, batch: Batch) -> NDArray[np.intp]:
-        """Return the column of each step that has this batch size, in the order of the steps."""
-        return self.run.columns[np.isin(self.run.columns, batch.columns)]
 
     def _beyond_other_steps(self, marked: Mask) -> Series | None:
         """Return how much longer each marked step is than the median unmarked step.
@@ -192,8 +187,8 @@ class JobWideCauses:
         run = self.run
         by_step = np.zeros(len(run.all_steps))
         for batch in run.batches:
-            ms = self.step_ms[self.each_step_of(batch)]
-            by_step[np.isin(run.columns, batch.columns)] = trends.spikes(ms, self.thresholds)
+            here = run.steps_of(batch)
+            by_step[here] = trends.spikes(run.in_each_step(self.step_ms)[here], self.thresholds)
         if (found := trends.period(by_step, run.all_steps)) is None:
             return None
         every = found.every
@@ -211,13 +206,14 @@ class JobWideCauses:
 
     def _slowdown(self) -> Candidate | None:
         # Judge only the latest batch size, because steps are meant to grow while it ramps up.
-        run, batch = self.run, self.run.batches[-1]
-        columns = self.each_step_of(batch)
+        run = self.run
+        latest = run.steps_of(run.batches[-1])
+        columns = run.columns[latest]
         ms, cpu_wait_ms = self.step_ms[columns], self.queued_ms[columns] * (not self.run.on_device)
         found = trends.growth(ms, self.thresholds)
         if found is None or trends.growth(ms - cpu_wait_ms, self.thresholds) is None:
             return None
-        first = np.asarray(run.all_steps)[np.isin(run.columns, batch.columns)][found.column]
+        first = np.asarray(run.all_steps)[latest][found.column]
         in_batch, late = np.isin(range(len(run.steps)), columns), np.asarray(run.steps) >= first
         since, before = in_batch & late, in_batch & ~late
         phase, ranks = self.what_grew(since, before)

@@ -14,13 +14,11 @@ from megatron.hotpath.analysis.diagnosis.candidates import (
 from megatron.hotpath.analysis.diagnosis.thresholds import MIN_RECURRENCES, Thresholds
 from megatron.hotpath.analysis.grids import Grid, max_over_ranks, peer_baseline, quantile
 from megatron.hotpath.analysis.model.replay import StepModel
-from megatron.hotpath.analysis.model.work import PARTS, Fix
+from megatron.hotpath.analysis.model.work import NOT_GC, Fix, split_among_parts
 from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.base.redaction import without_credentials
 from megatron.hotpath.base.text import counted, one_line
 from megatron.hotpath.formats.record import Compile
-
-_PARTS = {part: phases for part, phases in PARTS.items() if part != "gc"}
 
 
 class Recompiles(NamedTuple):
@@ -74,7 +72,7 @@ def _exposed_on_gpus(model: StepModel, compile_ms: Grid) -> Grid:
     work. So the cost is measured against steps or peers with no compile, where there are any.
     """
     held_up = model.layout.group_max(compile_ms)
-    own = np.asarray(sum(model.work.ms[part] for part in _PARTS))
+    own = np.asarray(sum(model.work.ms[part] for part in NOT_GC))
     undisturbed = np.where(held_up > 0, np.nan, own)
     usual = peer_baseline(undisturbed, model.layout.stages, 0.5)
     for batch in model.run.batches:
@@ -90,16 +88,13 @@ def _by_part(model: StepModel, lost: Grid, notes: list[list[Compile]]) -> dict[s
     us = np.array(
         [
             [sum(note.us for note in each if note.phase in phases) for each in notes]
-            for phases in _PARTS.values()
+            for phases in NOT_GC.values()
         ],
         np.float32,
     )
     us = np.where(us.any(axis=0), us, us.sum(axis=1, keepdims=True))
-    room = np.stack([model.work.ms[part] for part in _PARTS])
-    saved = np.minimum(room, (us / np.fmax(us.sum(axis=0), 1))[..., None] * lost)
-    room -= saved
-    saved += room * ((lost - saved.sum(axis=0)) / np.fmax(room.sum(axis=0), 1e-6)).clip(0, 1)
-    return dict(zip(_PARTS, saved, strict=True))
+    room = np.stack([model.work.ms[part] for part in NOT_GC])
+    return split_among_parts(lost, (us / np.fmax(us.sum(axis=0), 1))[..., None] * lost, room)
 
 
 def _describe(note: Compile) -> str:

@@ -8,12 +8,11 @@ import numpy as np
 from megatron.hotpath.analysis.diagnosis.candidates import Candidate, name_steps, ranks_of
 from megatron.hotpath.analysis.diagnosis.thresholds import MIN_RECURRENCES, Thresholds
 from megatron.hotpath.analysis.grids import Grid
-from megatron.hotpath.analysis.model.work import PARTS, Fix
+from megatron.hotpath.analysis.model.work import NOT_GC, Fix, split_among_parts
 from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.analysis.sources.traces.summary import RankSummary, TracedCompile
 from megatron.hotpath.base.text import counted, name_numbers
 
-_PARTS = {part: phases for part, phases in PARTS.items() if part != "gc"}
 _ADVICE = (
     "A trace does not hold torch's reason, but `hotpath report` gives it. Give the function the "
     "same shapes and Python values in every call, or compile it with dynamic=True, and call "
@@ -34,7 +33,7 @@ class TracedCompiles:
         columns = {step: column for column, step in enumerate(run.steps)}
         self._run = run
         self._by_row = [[c for c in by_rank[rank] if c.step in columns] for rank in run.ranks]
-        self._ms = {part: np.zeros((len(run.ranks), len(columns))) for part in _PARTS}
+        self._ms = {part: np.zeros((len(run.ranks), len(columns))) for part in NOT_GC}
         for row, compiles in enumerate(self._by_row):
             for each in compiles:
                 if part := self._part_of(each.phase):
@@ -56,7 +55,7 @@ class TracedCompiles:
         """Return the part of the step that holds this phase, or None for a save or evaluation."""
         if phase == "other" and self._run.traced and "forward" in self._run.traced.unlabelled:
             return "forward"
-        return next((part for part, phases in _PARTS.items() if phase in phases), None)
+        return next((part for part, phases in NOT_GC.items() if phase in phases), None)
 
     def _candidate(self, lost: Grid) -> Candidate:
         run, by_rank = self._run, lost.sum(axis=1)
@@ -79,11 +78,8 @@ class TracedCompiles:
 
     def _saved_ms(self, lost: Grid) -> dict[str, Grid]:
         """Take each compile from its own part, and what does not fit there from the other parts."""
-        room = np.stack([np.nan_to_num(self._run.own_ms(*phases)) for phases in _PARTS.values()])
-        saved = np.minimum(room, np.stack(list(self._ms.values())))
-        room = room - saved
-        saved += room * ((lost - saved.sum(axis=0)) / np.fmax(room.sum(axis=0), 1e-6)).clip(0, 1)
-        return dict(zip(_PARTS, saved, strict=True))
+        room = np.stack([np.nan_to_num(self._run.own_ms(*phases)) for phases in NOT_GC.values()])
+        return split_among_parts(lost, np.stack(list(self._ms.values())), room)
 
 
 def _describe_costliest(compiles: Sequence[TracedCompile]) -> str:

@@ -18,6 +18,7 @@ PARTS = {
     "gc": ("gc",),
     "loop": ("other", "logging", "grad_sync", "gate", "pipeline"),
 }
+NOT_GC = {part: phases for part, phases in PARTS.items() if part != "gc"}
 IN_PASSES = ("data", "forward", "backward")
 _LEAST_SAMPLES = 3
 
@@ -48,6 +49,17 @@ class Work:
             else self.even_microbatches | fix.evens_microbatches
         )
         return Work({**self.ms, **changed}, even_microbatches, even_chunks)
+
+
+def split_among_parts(lost: Grid, wanted: Grid, room: Grid) -> dict[str, Grid]:
+    """Take `lost` from the parts of NOT_GC as `wanted`, and what does not fit from the others.
+
+    `wanted` and `room` are by part, rank and step.
+    """
+    saved = np.minimum(room, wanted)
+    room = room - saved
+    saved += room * ((lost - saved.sum(axis=0)) / np.fmax(room.sum(axis=0), 1e-6)).clip(0, 1)
+    return dict(zip(NOT_GC, saved, strict=True))
 
 
 def work_of(run: Run, layout: Layout) -> Work:

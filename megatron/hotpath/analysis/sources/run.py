@@ -13,7 +13,7 @@ from typing import NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron.hotpath.analysis.grids import Grid, Series, quantile
+from megatron.hotpath.analysis.grids import Grid, Mask, Series, quantile
 from megatron.hotpath.analysis.sources.records.attempts import Attempt
 from megatron.hotpath.analysis.sources.records.sampling import Sample
 from megatron.hotpath.formats.phases import OCCASIONAL
@@ -98,6 +98,10 @@ class Run:
     def weights(self) -> Series:
         """The number of steps for which each column stands."""
         return np.bincount(self.columns, minlength=len(self.steps)).astype(np.float64)
+
+    def steps_of(self, batch: Batch) -> Mask:
+        """Mark those of `all_steps` that have this batch size."""
+        return np.isin(self.columns, batch.columns)
 
     def in_each_step[T: np.ndarray](self, series: T) -> T:
         """Return a figure for each of `all_steps`, given one for each column."""

@@ -7,8 +7,7 @@ import numpy as np
 
 from megatron.hotpath.analysis.grids import Mask, Numbers, Series
 from megatron.hotpath.analysis.sources.records.rank_file import BRIEF_COUNTS, RankAttempt
-from megatron.hotpath.formats.phases import OCCASIONAL
-from megatron.hotpath.formats.step_figures import WARM_UP_STEPS
+from megatron.hotpath.formats.phases import OCCASIONAL, WARM_UP_STEPS
 
 
 class Course(NamedTuple):

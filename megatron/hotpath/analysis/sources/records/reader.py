@@ -23,9 +23,8 @@ from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.base.errors import HotpathError, UsageError
 from megatron.hotpath.base.text import counted, name_numbers
 from megatron.hotpath.base.workers import WorkerDied
-from megatron.hotpath.formats.phases import PHASES
+from megatron.hotpath.formats.phases import PHASES, WARM_UP_STEPS
 from megatron.hotpath.formats.record import COUNTS, FILE_NAME, Start
-from megatron.hotpath.formats.step_figures import WARM_UP_STEPS
 
 _ENOUGH_STEPS = 3  # the fewest steps that are worth judging
 _IN_FLIGHT = 2  # the files of a running job may differ by this many steps

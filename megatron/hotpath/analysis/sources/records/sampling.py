@@ -34,10 +34,8 @@ class Sample(NamedTuple):
 
 
 def choose(course: Course, wanted: int) -> Sample:
-    """Return a sample in which about `wanted` steps are read."""
+    """Return a sample in which about `wanted` steps are read, of a course that has more."""
     count = len(course.steps)
-    if count <= wanted:
-        return Sample(course.steps, course.steps)
     index = np.arange(count)
     kinds = _classes(
         [

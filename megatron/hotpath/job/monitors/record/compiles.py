@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from megatron.hotpath.base.redaction import without_own_secrets
 from megatron.hotpath.engine import Call, Swap
 from megatron.hotpath.formats import frames
-from megatron.hotpath.formats.phases import OCCASIONAL, PHASES
+from megatron.hotpath.formats.phases import OCCASIONAL, PHASES, WARM_UP_STEPS
 from megatron.hotpath.job.monitors.record import slots, waits
 from megatron.hotpath.job.step import phases
 
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from megatron.hotpath.job.monitors.record.recorder import Recorder
 
 _HANDLER = "torch._dynamo.callback:CompilationCallbackHandler"
-_WARM_UP_STEPS = 2  # every job compiles in these
 _MOST_FUNCTIONS = 64  # that get notes
 _MOST_CHARACTERS = 300
 
@@ -65,7 +64,7 @@ def _note(recorder: "Recorder", code: CodeType | None, phase: str, us: int) -> N
 
     where = f"{frames.short(code.co_filename)}:{code.co_firstlineno}" if code else ""
     key = _storable(code.co_name if code else ""), _storable(where), phase
-    if recorder.steps < _WARM_UP_STEPS or (key not in _totals and len(_totals) >= _MOST_FUNCTIONS):
+    if recorder.steps < WARM_UP_STEPS or (key not in _totals and len(_totals) >= _MOST_FUNCTIONS):
         return
     count, total_us = _totals.get(key, (0, 0))
     _totals[key] = count, total_us = count + 1, total_us + us

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from megatron.hotpath.formats.phases import LEAST_SAVE_MS
 from megatron.hotpath.formats.record import Counts, Note, Passes, Save, Start, Step
 from megatron.hotpath.formats.schedule import Schedule
 from megatron.hotpath.job.monitors.record import slots
-
-_LEAST_FINISH_US = 20_000  # each step asks whether an asynchronous save is done, in less than this
 
 
 @dataclass(slots=True)
@@ -70,7 +69,7 @@ def notes_on(step: FinishedStep, entry: Step) -> list[Note]:
         parts = {name: round(1e6 * seconds) for name, seconds in step.save_seconds.items()}
         parts["other"] = max(0, own_us - sum(parts.values()))
         notes.append(Save(parts, wait_us, step=step.number))
-    elif own_us + wait_us >= _LEAST_FINISH_US:
+    elif own_us + wait_us >= 1000 * LEAST_SAVE_MS:
         notes.append(Save({"finish": own_us}, wait_us, step=step.number))
     for note in notes:
         note.mark = entry.mark
