@@ -114,6 +114,7 @@ class Heartbeat(msgspec.Struct, kw_only=True):
     host_memory: HostMemory | None = None
     nan: Origin | None = None  # set from the failed check on, unless training goes on after all
     expects_index_cache: bool = False  # no rank builds the datasets' indices, as they must exist
+    loop: str = ""  # as in the record's start line. In start-up, it is the loop that is expected
 
     @property
     def hang_seconds(self) -> float:

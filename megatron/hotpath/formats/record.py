@@ -107,6 +107,8 @@ class Start(msgspec.Struct, tag="start", tag_field="kind", kw_only=True):
     versions: dict[str, str] = {}
     environment: dict[str, str] = {}
     settings: dict[str, Setting] = {}  # Megatron's, on rank 0 only
+    # Empty in Megatron-LM's and Bridge's loops. Else "swift", "verl", "slime", "nemo_rl" or "core".
+    loop: str = ""
     # From `launched` to `time`, by part, and how much of each part was waiting for other ranks.
     start_up_us: dict[str, Amount] = {}
     start_up_wait_us: dict[str, Amount] = {}
