@@ -1,7 +1,7 @@
 """Megatron-LM with nothing hidden in the training step.
 
-The public API is `install`, `uninstall` and `region`. Each is imported on first use, so that the
-offline commands never load torch.
+The public API is `install`, `uninstall`, `region` and `step`. Each is imported on first use, so
+that the offline commands never load torch.
 """
 
 import importlib
@@ -9,15 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from megatron.hotpath.job.install import install, uninstall
+    from megatron.hotpath.job.loops.core_steps import step
     from megatron.hotpath.job.monitors.timers.region import region
 
 __version__ = "0.2.0"
-__all__ = ["install", "region", "uninstall"]
+__all__ = ["install", "region", "step", "uninstall"]
 
 _HOMES = {
     "install": "job.install",
     "uninstall": "job.install",
     "region": "job.monitors.timers.region",
+    "step": "job.loops.core_steps",
 }
 
 

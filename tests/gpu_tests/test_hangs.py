@@ -27,15 +27,15 @@ ASKING = """
 import json, torch
 from concurrent.futures import ThreadPoolExecutor
 from megatron.hotpath.engine import Engine, Patch
-from megatron.hotpath.job.monitors.watchdog import torch_hooks
+from megatron.hotpath.job.step import graph_capture
 
-Engine([Patch("watchdog", "", torch_hooks.SWAPS)], {}).install()
+Engine([Patch("watchdog", "", graph_capture.swaps())], {}).install()
 torch.cuda.set_device(torch.cuda.device_count() - 1)
 x = torch.ones(2, device="cuda")
 
 def ask():
     with ThreadPoolExecutor() as pool:
-        return pool.submit(torch_hooks.outside_graph_capture, torch.cuda.current_device).result()
+        return pool.submit(graph_capture.outside_graph_capture, torch.cuda.current_device).result()
 
 with torch.cuda.graph(torch.cuda.CUDAGraph()):
     x += 1

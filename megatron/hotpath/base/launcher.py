@@ -1,6 +1,7 @@
 """Read when, and as part of which launch, this rank was started."""
 
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -11,6 +12,12 @@ _ATTEMPT = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT", "TORCHELASTIC_RUN_ID", "MASTE
 def attempt_name() -> str:
     """Return a name that the ranks of this launch share, and that a requeued job does not."""
     return "/".join(os.environ.get(name, "") for name in _ATTEMPT)
+
+
+def in_ray_worker() -> bool:
+    """Return whether Ray started this process, and will end it when it sees fit."""
+    main = str(getattr(sys.modules.get("__main__"), "__file__", ""))
+    return main.endswith("/ray/_private/workers/default_worker.py")
 
 
 def launch_time() -> float | None:

@@ -4,8 +4,9 @@ The flags are taken off the command line before Megatron parses it. Megatron sav
 every checkpoint, and nothing of ours belongs there.
 """
 
+import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ class Settings:
     timers_interval: int | None = None
     hang_seconds: float | None = None
     given: frozenset[str] = frozenset()  # every flag the user gave, Megatron's included
+    # The HOTPATH_* variables that would give another process the same settings.
+    variables: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     def record_dir(self, tensorboard_dir: str | None) -> Path | None:
         """Return the folder for the run's record, or None if the job keeps no record."""
@@ -128,17 +131,18 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Parsed:
         else:
             other_args.append(word)
 
-    values = {}
+    values, variables = {}, {}
     given = {word.partition("=")[0] for word in other_args if word.startswith("--")}
     for flag, option in OPTIONS.items():
         if text := texts.get(flag) or environ.get(option.variable, ""):
             given.add(flag)
+            variables[option.variable] = os.path.abspath(text) if option.parse is Path else text
             try:
                 values[option.field] = option.parse(text)
             except ValueError as error:
                 source = flag if flag in texts else option.variable
                 raise UsageError(f"{source} cannot be {text!r}: {error}") from None
-    return Parsed(Settings(**values, given=frozenset(given)), other_args)
+    return Parsed(Settings(**values, given=frozenset(given), variables=variables), other_args)
 
 
 current = Settings()  # replaced by hotpath.install(); read it as `settings.current`

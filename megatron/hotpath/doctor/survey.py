@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from megatron.hotpath.base import cores
 from megatron.hotpath.base.errors import HotpathError
-from megatron.hotpath.engine import current
+from megatron.hotpath.engine import ANY_LOOP, current
 from megatron.hotpath.job.install import install
 
 
@@ -37,8 +37,9 @@ def survey_patches() -> dict[str, Any]:
         for other in loops[1:]:
             for name, why in current.engine.failures_under(other.module).items():
                 problems.append(f"under {other.name}, {name} cannot apply: {why}")
-        current.engine.choose(loops[0].module if loops else None)
-        statuses, modules = current.statuses(), [None, *(loop.module for loop in loops)]
+        current.engine.choose(loops[0].module if loops else ANY_LOOP)
+        statuses, modules = current.statuses(), [None, current.engine.loop]
+        modules += [loop.module for loop in loops]
     return {
         "format": 1,
         "megatron": {"version": core.version, "path": str(core.folder)},

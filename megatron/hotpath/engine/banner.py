@@ -2,60 +2,65 @@
 
 import atexit
 from collections import Counter
+from collections.abc import Iterable
 
 from megatron.hotpath import __version__
 from megatron.hotpath.base import console, cores, settings
 from megatron.hotpath.base.errors import HotpathError
 from megatron.hotpath.engine import current
+from megatron.hotpath.engine.installer import ANY_LOOP
 from megatron.hotpath.engine.patch import State, Status
 
 _MOST_LINES = 3  # about single patches. The last line takes all that are left
 
-_announced = False
-_printed: set[str] = set()  # the lines about single patches
+_announced: list[str | None] = []  # the loops for which the totals were printed
+_printed: set[tuple[str, str]] = set()  # the patches that have had a line, with what it said
 _faults: dict[str, list[str]] = {}
 
 
-def announce(loop: str | None) -> None:
-    """Tell the engine which training loop runs, and print the state of the patches."""
-    if current.engine is not None:
-        current.engine.choose(loop)
-        print_changes()
-
-
 def print_changes() -> None:
-    """Print each patch that is newly skipped or only partly applied, and once, the totals."""
-    global _announced
-    statuses = current.statuses()
+    """Print each patch that is newly skipped or only partly applied, and a new loop's totals."""
+    statuses, loop = current.statuses(), current.engine and current.engine.loop
     _stop_if_a_wanted_patch_is_skipped(statuses)
     if not _announced:
-        _announced = True
-        console.say("\n".join(_heading(statuses)))
+        console.say("\n".join(_heading()))
         atexit.register(_print_summary)
+    if _announced[-1:] != [loop]:
+        _announced.append(loop)
+        console.say(_totals(statuses, loop))
     notes = [
-        f"{status.patch.name} {status.state} ({status.detail})"
+        (status.patch.name, f"{status.state} ({status.detail})")
         for status in statuses
         if status.state is State.SKIPPED or (status.state is State.APPLIED and status.detail)
     ]
-    if new := [note for note in notes if note not in _printed]:
-        _printed.update(new)
+    if new := _merged(note for note in notes if note not in _printed):
+        _printed.update(notes)
         lines = [*new[: _MOST_LINES - 1], "; ".join(new[_MOST_LINES - 1 :])]
         console.say("\n".join(f"  {line}" for line in lines if line))
 
 
-def _heading(statuses: list[Status]) -> list[str]:
+def _merged(notes: Iterable[tuple[str, str]]) -> list[str]:
+    """Return a text for each remark, after the names of all the patches that it is about."""
+    names: dict[str, list[str]] = {}
+    for name, remark in notes:
+        names.setdefault(remark, []).append(name)
+    return [f"{', '.join(each)} {remark}" for remark, each in names.items()]
+
+
+def _heading() -> list[str]:
     core = cores.imported()
-    counts = Counter(status.state for status in statuses)
-    totals = ", ".join(f"{counts[state]} {state}" for state in State if counts[state])
     return [
         f"megatron-hotpath {__version__} on Megatron Core {core.version} from {core.folder}",
         *(f"warning: {warning}" for warning in cores.warnings_for(core.version)),
-        f"patches: {totals}. `hotpath patches` lists them",
     ]
 
 
-def announced() -> bool:
-    return _announced
+def _totals(statuses: list[Status], loop: str | None) -> str:
+    counts = Counter(status.state for status in statuses)
+    totals = ", ".join(f"{counts[state]} {state}" for state in State if counts[state])
+    if loop == ANY_LOOP:
+        return f"patches: {totals}. Steps are found from Megatron Core's calls"
+    return f"patches: {totals}. `hotpath patches` lists them"
 
 
 def fault(name: str, what: str) -> None:
@@ -66,9 +71,8 @@ def fault(name: str, what: str) -> None:
 
 
 def reset() -> None:
-    global _announced
     atexit.unregister(_print_summary)
-    _announced = False
+    _announced.clear()
     _printed.clear()
     _faults.clear()
 
@@ -91,7 +95,9 @@ def _print_summary() -> None:
     for heading, names in {
         "called": [s.patch.name for s in final if s.called],
         "applied, never called": [s.patch.name for s in final if s.called is False],
-        "skipped": [f"{s.patch.name} ({s.detail})" for s in final if s.state is State.SKIPPED],
+        "skipped": _merged(
+            (s.patch.name, f"({s.detail})") for s in final if s.state is State.SKIPPED
+        ),
         "not working": list(_faults),
     }.items():
         if names:

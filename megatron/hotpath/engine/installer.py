@@ -16,7 +16,10 @@ from megatron.hotpath.engine.patch import CannotApply, NotNeeded, Patch, State, 
 from megatron.hotpath.engine.slot import Slot
 from megatron.hotpath.engine.usage import Usage
 
-_NO_LOOP = "no training loop that hotpath knows is in use"
+# The key of the loop that is found from Megatron Core's own calls, when no other loop runs.
+ANY_LOOP = "megatron.core.pipeline_parallel.schedules"
+
+_NO_LOOP = "the training loop is not Megatron-LM's or Bridge's"
 
 
 def _not_known(targets: Sequence[str]) -> str:
@@ -45,7 +48,7 @@ class Engine:
         self._snapshot = edits.Snapshot(())
         self._patches = patches
         self._disabled = disabled
-        self._loop: str | None = None
+        self.loop: str | None = None  # the one that runs, or is expected to
         self._skipped: dict[tuple[str, str | None], str] = {}  # by patch and loop
         self._unapplied: dict[Swap, str] = {}  # with the reason; their patches stay
         self._order = {swap: i for i, swap in enumerate(s for p in patches for s in p.swaps)}
@@ -57,6 +60,8 @@ class Engine:
         self._usage = Usage()
         watched = {swap.module for swap in self._waiting} | {p.after for p in patches if p.after}
         self._hook = ImportHook(watched | self._loops, self._on_import)
+        self._late = {swap for swap in self._waiting if swap.late}
+        self._waiting -= self._late
         self._imported_before = set(filter(self._imported, watched))
 
     def install(self) -> None:
@@ -82,15 +87,29 @@ class Engine:
 
     def choose(self, loop: str | None) -> None:
         """Set the training loop that this process runs, and apply its failures to whole patches."""
-        self._loop = loop
+        self.loop = loop
         for patch in self._patches:
             if why := self._skipped.get((patch.name, loop)):
                 self._skip(patch, why, None)
         self.compare()
 
+    def begin_training(self, loop: str) -> None:
+        """Choose the loop that has begun to train, and take out what only another loop can use."""
+        for patch in self._patches:
+            if loop != ANY_LOOP:
+                self._skip(patch, "another loop is training", ANY_LOOP)
+            elif self._lacks_its_loop(patch, loop) and patch.name not in self._disabled:
+                self._skip(patch, _NO_LOOP, None)
+        self._waiting |= (due := {swap for swap in self._late if swap.loop == loop})
+        self._late -= due
+        self.choose(loop)
+
+    def _lacks_its_loop(self, patch: Patch, loop: str | None) -> bool:
+        return patch.needs_loop and not (loop and any(swap.loop == loop for swap in patch.swaps))
+
     def compare(self) -> None:
         """Compare every function that a patch stands in for, as it is now, with the releases'."""
-        self._import_targets(self._loop)
+        self._import_targets(self.loop)
         targets = dict.fromkeys(name for _, swap in self._in_use() for name in swap.stood_for)
         edits.import_modules(targets)
         self.step_aside_for(edits.differing(targets))
@@ -127,7 +146,9 @@ class Engine:
         for patch in self._patches if patches is None else patches:
             for swap in patch.swaps:
                 slot = self._slots.get(swap.target)
-                if slot and swap in slot.swaps and swap.loop in (None, self._loop):
+                # A loop of the user's own may call the functions of any other.
+                matters = swap.loop in (None, self.loop) or self.loop == ANY_LOOP
+                if slot and swap in slot.swaps and matters:
                     yield patch, swap
 
     def _edited_under(self, patch: Patch) -> list[str]:
@@ -143,7 +164,7 @@ class Engine:
         }
 
     def statuses(self) -> list[Status]:
-        self._import_targets(self._loop)
+        self._import_targets(self.loop)
         return [self._status(patch) for patch in self._patches]
 
     def failures_under(self, loop: str) -> dict[str, str]:
@@ -156,7 +177,7 @@ class Engine:
         self._apply_ready()
         for patch in filter(self._may_begin, self._patches):
             for swap in patch.swaps:
-                if swap in self._waiting and swap.loop in (None, loop):
+                if swap in self._waiting and swap.loop in (None, loop) and not swap.if_imported:
                     try:
                         importlib.import_module(swap.module)
                     except Exception as error:
@@ -185,7 +206,8 @@ class Engine:
         return module is not None and (not running or name in self._just_imported)
 
     def _may_begin(self, patch: Patch) -> bool:
-        if patch.needs_loop and not (self._loop or any(map(self._imported, self._loops))):
+        loops = (swap.loop for swap in patch.swaps if swap.loop)
+        if self._lacks_its_loop(patch, self.loop) and not any(map(self._imported, loops)):
             return False
         return patch.after is None or self._imported(patch.after)
 
@@ -226,13 +248,14 @@ class Engine:
         if harmless or swap.provides:
             self._unapplied[swap] = why
         else:
-            self._skip(patch, why, None if swap.loop == self._loop else swap.loop)
+            self._skip(patch, why, None if swap.loop == self.loop else swap.loop)
 
     def _skip(self, patch: Patch, why: str, loop: str | None) -> None:
         """Take out the patch's swaps for that loop, or all of its swaps if `loop` is None."""
         self._skipped.setdefault((patch.name, loop), why)
         gone = {swap for swap in patch.swaps if loop in (None, swap.loop)}
         self._waiting -= gone
+        self._late -= gone
         for slot in self._slots.values():
             if gone.intersection(slot.swaps):
                 self._stack(slot, [swap for swap in slot.swaps if swap not in gone])
@@ -249,11 +272,13 @@ class Engine:
             return Status(patch, State.DISABLED, self._disabled[patch.name])
         if why := self._skipped.get((patch.name, None)):
             return Status(patch, State.SKIPPED, why)
-        if patch.needs_loop and self._loop is None:
+        if self._lacks_its_loop(patch, self.loop):
             return Status(patch, State.SKIPPED, _NO_LOOP)
-        swaps = [swap for swap in patch.swaps if swap.loop in (None, self._loop)]
+        unused = self._late | {swap for swap in self._waiting if swap.if_imported}
+        swaps = [s for s in patch.swaps if s.loop in (None, self.loop) and s not in unused]
+        is_known = self.loop not in (None, ANY_LOOP)
         if not swaps:
-            why = "this training loop does not have the fault" if self._loop else _NO_LOOP
+            why = "this training loop does not have the fault" if is_known else _NO_LOOP
             return Status(patch, State.NOT_NEEDED, why)
         if waiting := next((swap for swap in swaps if swap in self._waiting), None):
             return Status(patch, State.SKIPPED, f"{patch.after or waiting.module} is not imported")
@@ -272,7 +297,8 @@ class Engine:
             lost.append(f"may wait as stock does: {_not_known(edited)}")
         if patch.if_late and any(swap.module in self._imported_before for swap in applied):
             lost.append(patch.if_late)
-        if self._loop is None and len(swaps) < len(patch.swaps):
+        loops = {swap.loop for swap in patch.swaps} - {None}
+        if loops and not is_known and self.loop not in loops:
             lost.append(f"to Megatron Core alone: {_NO_LOOP}")
         calls = [self._usage.called[swap] for swap in applied if swap in self._usage.called]
         return Status(patch, State.APPLIED, "; ".join(lost), any(calls) if calls else None)

@@ -42,6 +42,8 @@ class Swap:
     # and reports that it runs without this.
     provides: str = ""
     loop: str | None = None  # a training loop's module, if the swap matters only under that loop
+    late: bool = False  # it applies only once its loop trains
+    if_imported: bool = False  # it applies only if the job itself imports the target's module
     unavailable: str = ""  # why the swap cannot apply, where that is known in advance
     aliases: bool = True  # also replace the copies made by `from module import name`
     # The functions or classes whose code the swap may skip, callees included. Each is a qualname in
@@ -98,7 +100,7 @@ class Patch:
     opt_in: bool = False  # off unless named in --hotpath-enable
     recommended: bool = False  # an opt-in that `--hotpath-enable recommended` turns on
     after: str | None = None  # a module that must be imported first, beside the targets' own
-    needs_loop: bool = False  # it does nothing unless a training loop that we know is running
+    needs_loop: bool = False  # it does nothing unless one of the loops of its swaps is running
     if_late: str = ""  # what it misses when its target was imported before `install()`
     # It may step aside only until training starts, when all ranks do so together. Set this if its
     # collectives differ from stock's, or if stock could not take over halfway.

@@ -14,7 +14,9 @@ type Stack = Sequence[str]
 OUR_THREAD = "hotpath_thread"  # the outermost function of ours in each of our threads
 _OUR_THREAD_IN_0_1 = "/job/recording/"  # what marks them in the stacks that hotpath 0.1 stored
 
-_ABOVE_A_PACKAGE = re.compile(r".*/(?:(?:site|dist)-packages/|lib/python[\d.]+/|(?=megatron/))")
+# ms-swift and verl have folders called `megatron` too, so Megatron is known by its packages.
+_MEGATRON = "megatron/(?:core|training|bridge|hotpath|legacy|rl|post_training|inference|energon)/"
+_ABOVE_A_PACKAGE = re.compile(rf".*/(?:(?:site|dist)-packages/|lib/python[\d.]+/|(?={_MEGATRON}))")
 _PYTHON = re.compile(r"/lib/python[\d.]+/(?!\w+-packages/)|^<frozen ")
 # Our code that runs inside Megatron's calls. `hotpath/gpt` is not here: it is the training script.
 _OUR_PATCHES = re.compile(r"(^|/)megatron/hotpath/(job|engine)/")

@@ -23,6 +23,10 @@ class Phase(enum.Enum):
     EVALUATION = "megatron.training.training.evaluate"  # holds FORWARD and DATA of its own
     GC = "gc"
     OTHER = "other"
+    # The rest is the time between two updates, in a loop that is found from Core's calls.
+    OUTSIDE = "outside"  # rollouts, and whatever else the loop does outside the step
+    OFFLOAD = "megatron.hotpath.offload"  # moving the model or the optimizer off the GPU, or back
+    OTHER_MODELS = "other_models"  # the steps of the other models that this process trains
 
     __hash__ = object.__hash__  # Enum's is written in Python, and phases are hot dictionary keys
 
@@ -36,8 +40,10 @@ class Phase(enum.Enum):
 MARKED = tuple(phase for phase in Phase if "." in phase.value)
 # The keys of the phases that add up to a step. ITERATION and TRAIN_STEP only enclose these.
 PHASES = tuple(phase.key for phase in Phase if phase not in (Phase.ITERATION, Phase.TRAIN_STEP))
-# The keys of the phases that run only in some steps, and so are no part of an ordinary step.
-OCCASIONAL = (Phase.CHECKPOINT.key, Phase.EVALUATION.key)
+# The phases that Megatron-LM's and Bridge's loops have.
+PHASES_OF_KNOWN_LOOPS = PHASES[: PHASES.index(Phase.OUTSIDE.key)]
+# The keys of the phases that are no part of an ordinary step.
+OCCASIONAL = (Phase.CHECKPOINT.key, Phase.EVALUATION.key, *PHASES[len(PHASES_OF_KNOWN_LOOPS) :])
 # A process's first step compiles and starts the loader; its second turns on the overlaps.
 WARM_UP_STEPS = 2
 # Less checkpoint time than this is no save: each step asks whether an asynchronous one is done.

@@ -4,6 +4,7 @@ The main one is the heartbeat, `rank-00000.pulse`. The structs' field names are 
 and a new field needs a default. docs/hangs.md lists the files.
 """
 
+import itertools
 import re
 from pathlib import Path
 from typing import Literal
@@ -19,12 +20,29 @@ FORMAT = 1
 FOLDER = "watch"
 HEARTBEAT_FILE = re.compile(r"rank-(\d+)\.pulse")
 HEARTBEAT_SECONDS = 2.5
+# After this many updates, a loop is taken to have shown how long it stays outside a step.
+STEPS_THAT_SHOW_THE_GAPS = 100
+MOST_LINES = 8  # in each of a heartbeat's counts of lines
+MOST_JOBS = 16  # that share one directory
 _MEGATRONS_TIMEOUT_SECONDS = 600
+# Outside ordinary steps, there is no usual time to compare with. Only this much counts as a stall.
+PATIENT_SECONDS = _MEGATRONS_TIMEOUT_SECONDS // 2
 START_UP, SHUTDOWN = "start-up", "shutdown"  # the phases before and after the training loop
 
 # "nan" stands for Inf too. hotpath 0.1 stored no kind, so its failures all read as "error".
 # "killed" means that a loader worker was killed.
 type FailureKind = Literal["error", "gpu_memory", "host_memory", "nan", "killed"]
+
+
+def job_folder(directory: Path, number: int) -> Path:
+    """Return the folder of one of several jobs that were given the same directory. 1 is first."""
+    return directory if number == 1 else directory / f"job-{number}"
+
+
+def job_folders(directory: Path) -> list[Path]:
+    """Return `directory`, and the folders of the jobs that have shared it."""
+    more = (job_folder(directory, number) for number in range(2, MOST_JOBS + 1))
+    return [directory, *itertools.takewhile(lambda folder: (folder / FOLDER).is_dir(), more)]
 
 
 def file_of(folder: Path, rank: int, kind: Literal["pulse", "stacks", "slow", "memory"]) -> Path:
@@ -115,6 +133,14 @@ class Heartbeat(msgspec.Struct, kw_only=True):
     nan: Origin | None = None  # set from the failed check on, unless training goes on after all
     expects_index_cache: bool = False  # no rank builds the datasets' indices, as they must exist
     loop: str = ""  # as in the record's start line. In start-up, it is the loop that is expected
+    # The rest is only for a loop that is found from Core's calls.
+    outside: bool = False  # the rank is in no step, and may rightly stay there for long
+    in_ray: bool = False  # the process is a worker of Ray's
+    model: str = ""  # the model of the latest step, if the process trains several
+    # How often the training thread was seen at work on each of its commonest lines.
+    lines_in_steps: dict[str, int] = {}
+    lines_outside: dict[str, int] = {}
+    samples_in_steps: int = 0  # on any line, or waiting
 
     @property
     def hang_seconds(self) -> float:

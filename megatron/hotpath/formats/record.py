@@ -6,6 +6,7 @@ classes read them all.
 """
 
 import re
+from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -109,6 +110,8 @@ class Start(msgspec.Struct, tag="start", tag_field="kind", kw_only=True):
     settings: dict[str, Setting] = {}  # Megatron's, on rank 0 only
     # Empty in Megatron-LM's and Bridge's loops. Else "swift", "verl", "slime", "nemo_rl" or "core".
     loop: str = ""
+    counts_from_1: bool = False  # the loop gave no step numbers, so a resume begins at 1 again
+    ready_us: Amount = 0  # how long before `time` such a loop made its last optimizer
     # From `launched` to `time`, by part, and how much of each part was waiting for other ranks.
     start_up_us: dict[str, Amount] = {}
     start_up_wait_us: dict[str, Amount] = {}
@@ -140,6 +143,7 @@ class Step(msgspec.Struct, tag="step", tag_field="kind", omit_defaults=True, gc=
     backward: Passes | None = None
     watched: str = ""  # the monitor that slowed this step, such as an audit or a profiler
     mark: int | None = None
+    model: Index = 1  # the `number` of the `Model` that it trained
 
 
 class _Note(msgspec.Struct, tag_field="kind", kw_only=True, omit_defaults=True):
@@ -182,4 +186,30 @@ class BadTokens(_Note, tag="bad_tokens"):
         )
 
 
-Note = Compile | Save | BadTokens
+class Model(_Note, tag="model"):
+    """A model that a loop on Core trains. This note follows the model's first step."""
+
+    number: Count  # in the order in which the process first ran them
+    kind_name: str  # its class
+    has_value_head: bool = False  # on this rank
+    # These take the place of the start line's.
+    chunks: Count = 1
+    layers: Index | None = None
+    settings: dict[str, Setting] = {}  # empty if they are the same
+
+
+class End(_Note, tag="end"):
+    """The time after a model's last update in a loop on Core, written if the process exits."""
+
+    model: Count
+    us: dict[str, Amount]  # by phase
+
+
+Note = Compile | Save | BadTokens | Model | End
+
+
+def model_names(has_value_head: Sequence[bool]) -> list[str]:
+    """Name the models of one job, which come in the order of their numbers."""
+    if sorted(has_value_head) == [False, True]:
+        return ["critic" if each else "actor" for each in has_value_head]
+    return [f"model-{number}" for number in range(1, len(has_value_head) + 1)]

@@ -22,6 +22,7 @@ def test_without_a_training_loop_only_the_cores_patches_claim_to_apply(megatron_
         "watchdog",
         "nan-origin",
         "dashboard",
+        "profiler",
     }
     for name in ("call-info", "nvtx-names", "nvtx-decorator", "deferred-checks"):
         assert states[name] is State.APPLIED

@@ -68,6 +68,7 @@ BRIDGE = Bridge(
     Functions(
         step_begins=f"{_LOOP}:handle_profiling_step",
         step_ends=f"{_LOOP}:checkpoint_and_decide_exit",
+        pretrain=f"{_TRAINING}.pretrain:pretrain",
         train=f"{_LOOP}:train",
         initialize=f"{_TRAINING}.initialize:initialize_megatron",
         train_step=f"{_LOOP}:train_step",

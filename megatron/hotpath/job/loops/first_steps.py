@@ -6,7 +6,6 @@ In a fork, a function can keep its name and signature, and no longer be the one 
 import contextlib
 from collections.abc import Iterator
 
-from megatron.hotpath.base import console
 from megatron.hotpath.engine import banner
 from megatron.hotpath.formats.phases import MARKED, OCCASIONAL, Phase
 from megatron.hotpath.job.loops.loop import Loop
@@ -49,28 +48,8 @@ class _MissingPhases(phases.Listener):
             listener.check_working(_STEPS)
 
 
-class _StepOutsideTheLoop(phases.Listener):
-    """Warns if a script starts Megatron as usual, and then trains in a loop of its own."""
-
-    def enter(self, phase: Phase) -> None:
-        if phase is Phase.BACKWARD:
-            phases.remove(self)
-            console.say(
-                "warning: a step is running outside Megatron's own training loop. Such steps have "
-                "no record, audit or profile, and keep the waits that follow the update."
-            )
-
-
-_outside = _StepOutsideTheLoop()
-
-
-def expect_the_loop() -> None:
-    phases.add(_outside)
-
-
 @contextlib.contextmanager
 def checking(loop: Loop) -> Iterator[None]:
-    phases.remove(_outside)
     if not loop.functions.train_step:  # we do not know which phases its steps have
         yield
         return

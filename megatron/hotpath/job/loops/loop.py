@@ -30,6 +30,7 @@ class Functions:
 
     step_begins: str  # a step begins when this is called outside a step
     step_ends: str  # the step ends when this returns. It may be the same function
+    pretrain: str = ""  # sets the job up, and then calls `train`
     train: str = ""  # holds the whole loop. Without it, training lasts from the first step to exit
     initialize: str = ""  # sets up the process groups
     train_step: str = ""  # runs the passes and the update, and has an `optimizer` parameter
@@ -55,12 +56,14 @@ class Loop:
     train_parameters: tuple[str, ...] = ()  # those that `training_begins` reads
     log_parameters: tuple[str, ...] = ()  # those that `logged_step` reads
     clock_names: tuple[str, ...] = ()  # the globals of the loop's module that `start_time` reads
+    framework = ""  # the record's `loop`
     has_gate = False  # its `train_step` asks the rerun state machine before it updates the weights
 
-    def __init__(self, name: str, functions: Functions) -> None:
+    def __init__(self, name: str, functions: Functions, module: str = "") -> None:
         self.name, self.functions = name, functions
-        self.module = (functions.train or functions.step_begins).partition(":")[0]
+        self.module = module or (functions.train or functions.step_begins).partition(":")[0]
         self.running = False
+        self.exit_request: SystemExit | None = None  # a loop without `train` has been told to exit
         self.holds_wandb = False  # a patch hands W&B real numbers in place of lazy ones
         self.skipped_update = False  # whether the latest `train_step` made no update
         self.optimizer: Callable[[], Any] = type(None)  # a weak reference, while it is running
@@ -119,7 +122,7 @@ class Loop:
     def stop(self) -> None:
         """End the training of a loop that has no `train`, with the error that ended the process."""
         self._entered.clear()
-        error = getattr(sys, "last_exc", None)
+        error = getattr(sys, "last_exc", None) or self.exit_request
         self._until_exit.__exit__(error and type(error), error, error and error.__traceback__)
 
     # What the loop knows. A subclass overrides what it can answer.

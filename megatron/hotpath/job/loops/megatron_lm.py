@@ -111,6 +111,7 @@ MEGATRON_LM = MegatronLM(
     Functions(
         step_begins=f"{_LOOP}:maybe_finalize_async_save",  # the body's first, after the profilers
         step_ends=f"{_LOOP}:checkpoint_and_decide_exit",
+        pretrain=f"{_LOOP}:pretrain",
         train=f"{_LOOP}:train",
         initialize=f"{_INITIALIZE}:initialize_megatron",
         train_step=f"{_LOOP}:train_step",

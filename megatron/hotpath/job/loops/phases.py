@@ -13,7 +13,7 @@ from typing import Any
 from megatron.hotpath.base.wrapping import Function, shadowed
 from megatron.hotpath.engine import Call, Patch, Swap, banner
 from megatron.hotpath.formats.phases import Phase
-from megatron.hotpath.job.loops import Loop, first_steps, for_each_loop
+from megatron.hotpath.job.loops import Loop, core_gaps, core_steps, first_steps, for_each_loop
 from megatron.hotpath.job.step import phases, stacks
 
 stacks.declare(__file__, stacks.Role.HIDDEN)
@@ -130,7 +130,7 @@ def _begin_iteration(step: int) -> None:
 
 
 def _step_begins(loop: Loop, call: Call) -> None:
-    if loop.is_after_last_step(call):
+    if loop.running and loop.is_after_last_step(call):
         phases.leave(Phase.ITERATION)
     elif loop.running and not phases.stack:
         _begin_iteration(phases.step + 1)
@@ -141,7 +141,8 @@ def _step_ends(loop: Loop, call: Call) -> Iterator[None]:
     try:
         yield
     finally:
-        phases.leave(Phase.ITERATION)
+        if loop.running:
+            phases.leave(Phase.ITERATION)
 
 
 def _number_the_step(loop: Loop) -> None:
@@ -158,8 +159,7 @@ def _number_the_step(loop: Loop) -> None:
 
 @contextlib.contextmanager
 def _train_step(loop: Loop, call: Call) -> Iterator[None]:
-    if loop.running:
-        _number_the_step(loop)
+    _number_the_step(loop)
     # Wrapping the instance covers any optimizer class, and upstream's CUDA-graph wrapper.
     optimizer = call.arguments.get("optimizer")
     marked: AbstractContextManager[None] = contextlib.nullcontext()
@@ -170,6 +170,11 @@ def _train_step(loop: Loop, call: Call) -> Iterator[None]:
     # Both known loops return the losses, and then 1 if the update was skipped.
     skipped = call.result[1] if type(call.result) is tuple and call.result[1:] else 0
     loop.skipped_update = isinstance(skipped, int) and skipped == 1
+
+
+def _train_step_in_its_loop(loop: Loop, call: Call) -> AbstractContextManager[None] | None:
+    """Leave a `train_step` that a script calls from its own loop to core_steps.py."""
+    return _train_step(loop, call) if loop.running else None
 
 
 def _in_phase(phase: Phase, loop: Loop, call: Call) -> AbstractContextManager[None] | None:
@@ -185,7 +190,7 @@ def _loop_swaps(loop: Loop) -> Iterator[Swap]:
     if named.skipped_step:
         yield loop.hook("skipped_step", _step_ends, provides="the end of a skipped step")
     if named.train_step:
-        yield loop.hook("train_step", _train_step, parameters=("optimizer",))
+        yield loop.hook("train_step", _train_step_in_its_loop, parameters=("optimizer",))
     # If a fork has renamed these two, `train_step` can still begin and end the steps.
     end, start = ("the end of a step", "the start of a step") if named.train_step else ("", "")
     yield loop.hook("step_ends", _step_ends, provides=end)
@@ -219,5 +224,8 @@ PATCH = Patch(
             needs=("RerunState",),
         ),
         *for_each_loop(_loop_swaps),
+        *core_steps.SWAPS,
+        *core_gaps.SWAPS,
     ),
+    on_uninstall=core_steps.reset,
 )

@@ -6,7 +6,7 @@
         ms = clock.elapsed_ms(start, end)
         clock.release([start, end])
 
-Use a clock from threads that launch work, never from a background thread: a query made while
+Use a clock from threads that launch work, or else through graph_capture.py: a query made while
 another thread captures a CUDA graph would spoil the capture.
 """
 

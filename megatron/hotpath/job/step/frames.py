@@ -67,6 +67,11 @@ def nearest_caller(outside: str = "") -> Caller:
     return Caller("", False)
 
 
+def callers() -> list[str]:
+    """Return every function on this thread's stack as module:function, innermost first."""
+    return [name for name, _ in _outwards(sys._getframe(1))]
+
+
 def user_wrapper_of(function: Any, library: str = "") -> str:
     """Return the name of `function`, or of a wrapper on it, if that is user code. Else "".
 

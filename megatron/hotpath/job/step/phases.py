@@ -8,6 +8,7 @@ import bisect
 import contextlib
 import enum
 from collections.abc import Callable, Iterator
+from threading import get_ident
 from typing import Any
 
 from megatron.hotpath.formats.phases import Phase
@@ -48,6 +49,8 @@ listeners: list[Listener] = []
 stack: list[Phase] = []  # the open phases, outermost first. A phase inside itself counts once
 step = 0  # the iteration under way or last begun, numbered from 1 as in Megatron's log
 microbatches = 0  # how many this FORWARD holds, if it is a CUDA graph of the whole iteration
+model = 1  # the number of the model that the step trains, in a loop that has several
+thread: int | None = None  # if set, the phases of every other thread are ignored
 forward_passes = 0  # how many have begun
 watched: dict[int, str] = {}  # for each step that a monitor slows, its name. The record marks these
 
@@ -78,6 +81,8 @@ def listening(listener: Listener) -> Iterator[None]:
 def enter(phase: Phase) -> None:
     global forward_passes
     forward_passes += phase is _FORWARD
+    if thread and get_ident() != thread:
+        return
     entered: list[Listener] = []
     stack.append(phase)
     _entered.append(entered)
@@ -88,6 +93,8 @@ def enter(phase: Phase) -> None:
 
 def leave(phase: Phase) -> None:
     """Close `phase`, if it is open, with anything left open inside it."""
+    if thread and get_ident() != thread:
+        return
     while phase in stack:
         try:
             for listener in reversed(_entered.pop()):

@@ -10,7 +10,7 @@ from typing import Any
 from megatron.hotpath.base import console, settings
 from megatron.hotpath.base.wrapping import Function
 from megatron.hotpath.engine import Patch, Swap
-from megatron.hotpath.job.loops import LOOPS, Loop
+from megatron.hotpath.job.loops import CORE, LOOPS, Loop
 from megatron.hotpath.job.step import phases
 
 
@@ -27,7 +27,7 @@ def _auditing(loop: Loop) -> Iterator[None]:
             f"nothing will be audited: --hotpath-audit-steps is {steps[0]}-{steps[-1]}, "
             f"and this run does steps {first}-{last}"
         )
-    with contextlib.closing(AuditWindow(steps)) as window, phases.listening(window):
+    with contextlib.closing(AuditWindow(steps, loop.framework)) as window, phases.listening(window):
         yield
 
 
@@ -52,7 +52,7 @@ PATCH = Patch(
             parameters=("loader",),
             provides="loader workers",
         ),
-        *(loop.while_training(_auditing) for loop in LOOPS),
+        *(loop.while_training(_auditing) for loop in (*LOOPS, CORE)),
     ),
     requires=("phases",),
     asked_by=("--hotpath-audit-steps",),

@@ -85,7 +85,7 @@ class SiteCounter:
 
     def count_call(self, cause: Cause, call: str, path: str = "") -> Tally:
         """Count a call that this thread is making. Return its tally, for the caller to time."""
-        nesting = [Phase.ITERATION, *phases.stack]
+        nesting = [Phase.OUTSIDE if phases.thread else Phase.ITERATION, *phases.stack]
         phase = (Phase.EVALUATION if Phase.EVALUATION in nesting else nesting[-1]).key
         if threading.get_ident() == self._training_thread:
             place = phase, "", False

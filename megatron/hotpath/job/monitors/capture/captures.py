@@ -17,7 +17,7 @@ from megatron.hotpath.base import console, settings
 from megatron.hotpath.formats import pulse, request
 from megatron.hotpath.formats.phases import Phase
 from megatron.hotpath.formats.request import Answer, MemoryUse, Request
-from megatron.hotpath.job.loops import Loop
+from megatron.hotpath.job.loops import CORE, Loop
 from megatron.hotpath.job.loops.profile import Profile
 from megatron.hotpath.job.monitors.capture import layers, memory
 from megatron.hotpath.job.monitors.profiler.window import ProfileWindow, why_it_would_stay_attached
@@ -104,6 +104,9 @@ class Captures(phases.Listener):
             self._pending = asked
 
     def enter(self, phase: Phase) -> None:
+        active = self._active and self._active.request
+        if phase is Phase.ITERATION and active and phases.step >= active.first_step + active.steps:
+            self.close()
         if phase is Phase.ITERATION and (asked := self._pending):
             late = phases.step >= asked.first_step
             why = "it saw the request too late; ask again" if late else _conflict(self._loop, asked)
@@ -117,7 +120,8 @@ class Captures(phases.Listener):
     def exit(self, phase: Phase) -> None:
         if phase is Phase.ITERATION and self._active:
             asked = self._active.request
-            if phases.step >= asked.first_step + asked.steps - 1:
+            goes_on = asked.kind == "audit" and self._loop is CORE  # until the next step begins
+            if phases.step >= asked.first_step + asked.steps - 1 and not goes_on:
                 self.close()
 
     def close(self) -> None:
@@ -137,7 +141,9 @@ class Captures(phases.Listener):
             from megatron.hotpath.job.monitors.audit.window import AuditWindow
 
             return AuditWindow(
-                steps, lambda lines, digest: self._answer(asked, audit=lines, audit_digest=digest)
+                steps,
+                self._loop.framework,
+                lambda lines, digest: self._answer(asked, audit=lines, audit_digest=digest),
             )
         if asked.kind == "modules":
             return layers.ModuleWindow(

@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from megatron.hotpath.job.loops import LOOPS, Loop
+from megatron.hotpath.job.loops import CORE, LOOPS, Loop
 from megatron.hotpath.job.monitors.watchdog import patch as watchdog
 
 if TYPE_CHECKING:
@@ -32,4 +32,4 @@ def _training(loop: Loop) -> Iterator[None]:
 
 watchdog.on_start.append(_attach)
 
-SWAPS = [loop.while_training(_training) for loop in LOOPS]
+SWAPS = [loop.while_training(_training) for loop in (*LOOPS, CORE)]

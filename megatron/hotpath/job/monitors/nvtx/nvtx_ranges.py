@@ -11,7 +11,7 @@ from typing import Any
 
 from megatron.hotpath.engine import Call, Patch, Swap
 from megatron.hotpath.formats.phases import Phase
-from megatron.hotpath.job.loops import LOOPS, MEGATRON_LM, Loop
+from megatron.hotpath.job.loops import CORE, LOOPS, MEGATRON_LM, Loop
 from megatron.hotpath.job.step import phases, ranges
 
 
@@ -72,7 +72,7 @@ PATCH = Patch(
             needs=(ranges.SWITCH,),
         ),
         MEGATRON_LM.around_validation(_on_for_the_whole_run),
-        *(loop.while_training(_following_the_profile) for loop in LOOPS),
+        *(loop.while_training(_following_the_profile) for loop in (*LOOPS, CORE)),
     ),
     requires=("phases",),
     asked_by=("--nvtx-ranges",),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megatron.hotpath.job.loops import LOOPS
+from megatron.hotpath.job.loops import CORE, LOOPS
 
 _WRAPPERS = re.compile(r"^(module(\.|$))+")  # DistributedDataParallel and Float16Module
 _MOST_NODES = 200
@@ -46,7 +46,7 @@ def backward_node() -> BackwardNode | None:
 def at_fault(error: BaseException, node: BackwardNode | None) -> Place:
     """Return the innermost module in the error's traceback, or else that of autograd's node."""
     running = list(_modules_in(error))
-    roots = [chunk for loop in LOOPS for chunk in loop.model() if chunk is not None]
+    roots = [chunk for loop in (*LOOPS, CORE) for chunk in loop.model() if chunk is not None]
     # A module that is still being built has no list of children until its base class has made one.
     named = [
         (_WRAPPERS.sub("", name), module)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from megatron.hotpath.engine import Call, Swap
-from megatron.hotpath.job.loops import Loop, for_each_loop
+from megatron.hotpath.job.loops import CORE, Loop, for_each_loop
 from megatron.hotpath.job.monitors.watchdog import patch as watchdog
 
 if TYPE_CHECKING:
@@ -68,4 +68,4 @@ def _loop_swaps(loop: Loop) -> Iterator[Swap]:
 
 watchdog.on_start.append(_attach)
 
-SWAPS = for_each_loop(_loop_swaps)
+SWAPS = [*for_each_loop(_loop_swaps), *_loop_swaps(CORE)]

@@ -61,5 +61,6 @@ PATCH = Patch(
     reason="--profile records the wrong steps, and none after a resume or an early end.",
     swaps=(*hiding.SWAPS, *(loop.while_training(_profiling) for loop in (MEGATRON_LM, BRIDGE))),
     requires=("phases",),
+    needs_loop=True,
     fixed_once_training=True,
 )

@@ -18,8 +18,9 @@ from megatron.hotpath import __version__
 from megatron.hotpath.base import cores, launcher, numa
 from megatron.hotpath.base.text import name_numbers
 from megatron.hotpath.engine import current
-from megatron.hotpath.formats.record import Setting, Start
-from megatron.hotpath.job.loops import Loop
+from megatron.hotpath.formats.phases import PHASES, PHASES_OF_KNOWN_LOOPS
+from megatron.hotpath.formats.record import Model, Setting, Start
+from megatron.hotpath.job.loops import CORE, Loop
 from megatron.hotpath.job.step import clock
 
 # The environment variables to record. The list is fixed, since an environment holds secrets.
@@ -84,12 +85,32 @@ def describe(loop: Loop) -> Attempt:
         layers=len(loop.layers()) or None,
         versions=_versions(),
         environment={name: _text(os.environ[name]) for name in VARIABLES if name in os.environ},
+        loop=loop.framework,
+        phases=PHASES if loop is CORE else PHASES_OF_KNOWN_LOOPS,
     )
+    if loop is CORE:
+        start.counts_from_1 = not CORE.is_numbered
+        start.ready_us = round(1e6 * CORE.ready_seconds)
     if start.rank == 0:
         start.settings = _settings(loop)
     if clock.device_clock():
         _add_the_gpu(start)
     return Attempt(start, _add_the_groups(start, loop))
+
+
+def describe_model(start: Start) -> Model:
+    """Return the note on the model that a loop on Core has just trained for the first time."""
+    assert CORE.trained
+    own = _settings(CORE) if start.rank == 0 else {}
+    return Model(
+        CORE.trained.number,
+        CORE.trained.shape[0],
+        CORE.trained.has_value_head,
+        len(CORE.model()) or 1,
+        len(CORE.layers()) or None,
+        {} if own == start.settings else own,
+        step=CORE.step_number,
+    )
 
 
 def _add_the_groups(start: Start, loop: Loop) -> bool:

@@ -47,23 +47,25 @@ class ThreadCounters:
     def __init__(self, training_thread: int) -> None:
         self._threads: set[int] = set()
         self._files: list[tuple[int, Callable[[bytes], dict[str, int]], dict[str, int]]] = []
-        self._follow(training_thread)
+        self.follow(training_thread)
 
     def follow_autograd(self, gpu: int) -> None:
         """Count autograd's thread for that GPU too. torch starts it in the first backward pass."""
         for name in _TASKS.glob("*/comm"):
             with suppress(OSError):
                 if name.read_bytes().strip() == f"pt_autograd_{gpu}".encode():
-                    self._follow(int(name.parent.name))
+                    self.follow(int(name.parent.name))
 
     def since_last_call(self) -> Counter[str]:
         """Return by how much each counter has grown since the previous call."""
         grown: Counter[str] = Counter()
-        for fd, parse, last in self._files:
+        for fd, parse, last in self._files[:]:
             try:
                 now = parse(os.pread(fd, 1024, 0))
             except (OSError, ValueError, IndexError):
-                continue  # the thread has ended
+                self._files.remove((fd, parse, last))  # the thread has ended
+                os.close(fd)
+                continue
             for name, value in now.items():
                 grown[name] += max(0, value - last[name])
             last.update(now)
@@ -73,7 +75,7 @@ class ThreadCounters:
         while self._files:
             os.close(self._files.pop()[0])
 
-    def _follow(self, thread: int) -> None:
+    def follow(self, thread: int) -> None:
         if thread in self._threads:
             return
         self._threads.add(thread)

@@ -4,6 +4,7 @@ The time between two events covers the kernels, the waits for other streams, and
 the host was late. A host delay that queued work hid does not show, since it cost nothing.
 """
 
+import threading
 import time
 from collections import deque
 from itertools import accumulate, pairwise, takewhile
@@ -39,10 +40,14 @@ class DeviceTimeline:
         self._marks: list[Mark] = []
         self._complete = True
         self._unread: deque[tuple[FinishedStep, list[Mark]]] = deque()
+        self._reading = threading.Lock()  # the writer's thread may read the steps too
 
     def begin_step(self) -> None:
-        self._stream = self._clock.current_stream()
+        self.follow_the_current_stream()
         self._marks, self._complete = [], True
+
+    def follow_the_current_stream(self) -> None:
+        self._stream = self._clock.current_stream()
 
     def mark(self, slot: int, host_s: float, gc_s: float) -> None:
         event = self._clock.mark(self._stream) if len(self._marks) < MAX_MARKS else None
@@ -57,14 +62,23 @@ class DeviceTimeline:
             step.awaits_device = True
             self._unread.append((step, self._marks))
         else:
-            self._clock.release(mark[1] for mark in self._marks)
+            self.drop_step()
         if len(self._unread) > MAX_UNREAD_STEPS:
-            self._finish_oldest(read=False)
+            with self._reading:
+                if self._unread:
+                    self._finish_oldest(read=False)
+
+    def drop_step(self) -> None:
+        self._clock.release(mark[1] for mark in self._marks)
 
     def collect(self) -> None:
         """Read the times of the earlier steps that the GPU has finished."""
-        while self._unread and self._clock.passed(self._unread[0][1][-1][1]):
-            self._finish_oldest(read=True)
+        if self._unread and self._reading.acquire(blocking=False):
+            try:
+                while self._unread and self._clock.passed(self._unread[0][1][-1][1]):
+                    self._finish_oldest(read=True)
+            finally:
+                self._reading.release()
 
     def position(self) -> GpuPosition | None:
         """Return how far the GPU has got in this step, or None if it has caught up with the host.
@@ -93,10 +107,11 @@ class DeviceTimeline:
             self.collect()
 
     def _finish_oldest(self, *, read: bool) -> None:
-        step, marks = self._unread.popleft()
+        step, marks = self._unread[0]
         if read:
             step.device, step.starved_seconds = self._read(marks)
         step.awaits_device = False
+        self._unread.popleft()
         self._clock.release([mark[1] for mark in marks])
 
     def _read(self, marks: list[Mark]) -> _DeviceTimes:

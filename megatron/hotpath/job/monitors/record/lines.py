@@ -1,5 +1,6 @@
 """Turns what the training thread noted of a step into the step's line in the record."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -30,6 +31,11 @@ class FinishedStep:
     starved_seconds: float = 0.0
     notes: Sequence[Note] = ()
     save_seconds: dict[str, float] | None = None  # the timed parts of a save, if the step made one
+    model: int = 1
+    chunks: int = 1
+    thread: int = 0  # the native id of the thread that ran it, if that may change
+    # Seconds by slot since the model's last step that are already in other models' lines.
+    carried: Sequence[float] = ()
     # The counts that the writer's thread adds.
     counted: dict[str, int] = field(default_factory=dict)
 
@@ -47,11 +53,16 @@ def as_entry(step: FinishedStep, start: Start) -> Step:
         starved_us=round(1e6 * step.starved_seconds),
         sampled_wait_us=round(1e6 * sum(times.seconds[slots.SAMPLED : slots.IDLE])),
     )
-    entry = Step(step.number, round(step.time, 3), *slots.fold(step.host.seconds), counts)
-    entry.watched, entry.mark = step.watched, start.mark
+
+    def folded(seconds: list[float]) -> slots.PhaseTimes:
+        whole = list(map(operator.add, seconds, step.carried)) if step.carried else seconds
+        return slots.fold(whole, len(start.phases))
+
+    entry = Step(step.number, round(step.time, 3), *folded(step.host.seconds), counts)
+    entry.watched, entry.mark, entry.model = step.watched, start.mark, step.model
     if step.device:
-        entry.device_us, entry.device_wait_us = slots.fold(step.device.seconds)
-    schedule = Schedule(start.stages, counts.microbatches, start.chunks, start.chunk_group)
+        entry.device_us, entry.device_wait_us = folded(step.device.seconds)
+    schedule = Schedule(start.stages, counts.microbatches, step.chunks, start.chunk_group)
     # The passes do not match the schedule in a replayed graph, in a step that is run again, or
     # where forward and backward overlap. Such a step has no times by pass.
     if 0 < len(times.passes) == 2 * schedule.passes:
@@ -59,7 +70,7 @@ def as_entry(step: FinishedStep, start: Start) -> Step:
     return entry
 
 
-def notes_on(step: FinishedStep, entry: Step) -> list[Note]:
+def notes_on(step: FinishedStep, entry: Step, start: Start) -> list[Note]:
     """Return the notes that follow a step's line."""
     notes = list(step.notes)
     # A GPU's waits for other ranks show only in its own times.
@@ -69,7 +80,7 @@ def notes_on(step: FinishedStep, entry: Step) -> list[Note]:
         parts = {name: round(1e6 * seconds) for name, seconds in step.save_seconds.items()}
         parts["other"] = max(0, own_us - sum(parts.values()))
         notes.append(Save(parts, wait_us, step=step.number))
-    elif own_us + wait_us >= 1000 * LEAST_SAVE_MS:
+    elif own_us + wait_us >= 1000 * LEAST_SAVE_MS and not start.loop:
         notes.append(Save({"finish": own_us}, wait_us, step=step.number))
     for note in notes:
         note.mark = entry.mark

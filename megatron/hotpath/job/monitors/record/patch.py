@@ -16,7 +16,8 @@ import torch
 
 from megatron.hotpath.base import console, settings
 from megatron.hotpath.engine import Call, Patch, Swap
-from megatron.hotpath.job.loops import Loop, for_each_loop
+from megatron.hotpath.formats.phases import Phase
+from megatron.hotpath.job.loops import CORE, Loop, for_each_loop
 from megatron.hotpath.job.monitors.record import (
     compiles,
     experts,
@@ -25,7 +26,7 @@ from megatron.hotpath.job.monitors.record import (
     token_ids,
     waits,
 )
-from megatron.hotpath.job.step import clock, host_gauge, phases
+from megatron.hotpath.job.step import clock, graph_capture, host_gauge, phases
 
 if TYPE_CHECKING:
     from megatron.hotpath.formats.pulse import GpuPosition
@@ -36,8 +37,10 @@ _CALCULATOR = "megatron.core.num_microbatches_calculator"
 _PEAKS = ("allocated_bytes", "reserved_bytes")
 
 
-class _LoopCounts:
+class _LoopCounts(phases.Listener):
     """Adds to each step the counts that only the loop knows: tokens, operations and the like."""
+
+    order = phases.Order.WORK  # so that it hears a step end before the recorder does
 
     def __init__(self, loop: Loop, recorder: "Recorder") -> None:
         self._loop, self._recorder = loop, recorder
@@ -55,11 +58,21 @@ class _LoopCounts:
             if self._operations is not None:
                 counts["mega_operations"] = round(max(0, operations - self._operations) / 1e6)
             self._operations = operations
+        self._add_memory()
+
+    def exit(self, phase: Phase) -> None:
+        """Add the counts of a loop on Core. It knows its tokens only from `hotpath.step`."""
+        if phase is Phase.ITERATION and CORE.step_is_whole:
+            self._recorder.counts["tokens"] = CORE.tokens
+            self._recorder.counts["skipped_updates"] = int(CORE.skipped_update)
+            self._add_memory()
+
+    def _add_memory(self) -> None:
         # Ask only once, after NCCL has made its buffers: the call takes a lock in the driver.
         if self._recorder.steps == 1 and torch.cuda.is_initialized():
             free, total = torch.cuda.mem_get_info()
             self._other_bytes = max(0, total - free - torch.cuda.memory_reserved())
-        counts["other_gpu_bytes"] = self._other_bytes
+        self._recorder.counts["other_gpu_bytes"] = self._other_bytes
 
 
 _counts: _LoopCounts | None = None
@@ -81,6 +94,7 @@ def _make_recorder(
 ) -> "Recorder":
     # These need msgspec, and a job that keeps no record can train without it.
     from megatron.hotpath.job.monitors.record import attempt
+    from megatron.hotpath.job.monitors.record.core_recorder import CoreRecorder
     from megatron.hotpath.job.monitors.record.recorder import Recorder
 
     start, shares_a_pass = attempt.describe(loop)
@@ -91,7 +105,8 @@ def _make_recorder(
     allocator = None if gpu is None else functools.partial(_allocator_counts, gpu)
     sees_updates = bool(loop.functions.train_step)
     directory = directory and directory.absolute()
-    return Recorder(directory, start, gpu_clock, allocator, shares_a_pass, sees_updates, gpu)
+    kind = CoreRecorder if loop is CORE else Recorder
+    return kind(directory, start, gpu_clock, allocator, shares_a_pass, sees_updates, gpu)
 
 
 @contextlib.contextmanager
@@ -103,15 +118,17 @@ def _recording(loop: Loop) -> Iterator[None]:
     if directory:
         console.say(f"the record goes to {shown}")
     else:
-        console.say("no record is kept: add --hotpath-dir DIR for `hotpath report` and `status`")
+        how = "set HOTPATH_DIR" if loop is CORE else "add --hotpath-dir DIR"
+        console.say(f"no record is kept: {how} for `hotpath report` and `status`")
         if not loop.wandb():  # the rank that has W&B times its steps for the dashboard
             yield
             return
     waits.recorder = recorder = _make_recorder(loop, directory, timed)
     _counts = _LoopCounts(loop, recorder)
     compiles.reset()
+    counting = phases.listening(_counts) if loop is CORE else contextlib.nullcontext()
     try:
-        with host_gauge.running(), phases.listening(recorder):
+        with host_gauge.running(), phases.listening(recorder), counting:
             yield
     finally:
         waits.recorder = _counts = None
@@ -126,7 +143,7 @@ def gpu_position() -> "GpuPosition | None":
 
 
 def _add_counts(loop: Loop, call: Call) -> None:
-    if _counts:
+    if _counts and loop.running:
         _counts.add(call.arguments.get(_OPERATIONS))
 
 
@@ -148,7 +165,15 @@ def _loop_swaps(loop: Loop) -> tuple[Swap, ...]:
 PATCH = Patch(
     name="step-record",
     reason="Records each rank's phases and waits in every step, for `hotpath report`.",
-    swaps=(*waits.SWAPS, *compiles.SWAPS, *experts.SWAPS, *for_each_loop(_loop_swaps)),
+    swaps=(
+        *waits.SWAPS,
+        *compiles.SWAPS,
+        *experts.SWAPS,
+        *graph_capture.swaps(),
+        *for_each_loop(_loop_swaps),
+        *start_up.swaps(CORE),
+        CORE.while_training(_recording),
+    ),
     requires=("phases",),
     asked_by=("--hotpath-dir",),
     needs_loop=True,

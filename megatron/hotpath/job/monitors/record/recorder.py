@@ -4,6 +4,7 @@ import gc
 import sys
 import threading
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from time import perf_counter
@@ -70,7 +71,7 @@ class Recorder(phases.Listener):
         self.rare_waits = slots.timed_waits(in_compute=True)
         self._leads_to = slots.transitions(on_device=clock is not None, pipelined=start.stages > 1)
         self._device = clock and DeviceTimeline(clock)
-        self._writer = Writer(directory, start, allocator, gpu)
+        self._writer = Writer(directory, start, allocator, gpu, self._read_the_gpu())
         self._outer: list[int] = []
         self._spent = [0.0] * slots.COUNT
         self._passes: list[slots.PassEnd] = []
@@ -128,29 +129,38 @@ class Recorder(phases.Listener):
     def gpu_position(self) -> GpuPosition | None:
         return self._device.position() if self._device and self.slot != IDLE else None
 
-    def close(self) -> None:
+    def _read_the_gpu(self) -> Callable[[], None] | None:
+        """Return a function with which the writer's thread may read the GPU's times, or None."""
+        return None
+
+    def close(self, notes: Sequence[Note] = ()) -> None:
         gc.callbacks.remove(self._on_gc)
         if self._device:
             with suppress(RuntimeError):  # after a CUDA error, the host's times still stand
                 self._device.drain()
-        self._writer.close()
+        self._writer.close(notes)
 
     def _sample(self, on: bool) -> None:
         self.sampling, self.frequent_waits = on, self.rare_waits if on else self._usual_waits
 
     def _begin_step(self) -> None:
+        self._begin_line(OTHER)
+
+    def _begin_line(self, slot: int) -> None:
         self._spent, self._passes, self.counts = [0.0] * slots.COUNT, [], {}
         self._forwards = self._gc_pauses = self._sampled = self.expert_tokens = 0
         self._gc_before, self.save_seconds = self._gc_seconds, None
         if self._device:
             self._device.begin_step()
-        self._switch(OTHER)
+        self._switch(slot)
 
     def _end_step(self) -> None:
         # Leave out a step of --iterations-to-skip and a step that raised: their times mean nothing.
         skipped = self._sees_updates and not self._spent[OPTIMIZER]
-        if skipped or sys.exception() is not self._outer_exception:
-            return
+        if not skipped and sys.exception() is self._outer_exception:
+            self._write(self._finished_step())
+
+    def _finished_step(self) -> FinishedStep:
         self._spent[GC] = self._gc_seconds - self._gc_before
         counts = {
             "microbatches": self._forwards // self._chunks,
@@ -161,9 +171,12 @@ class Recorder(phases.Listener):
         }
         host, watched = Times(self._spent, self._passes), phases.watched.pop(phases.step, "")
         step = FinishedStep(phases.step, time.time(), host, counts, watched)
-        step.save_seconds = self.save_seconds
+        step.save_seconds, step.chunks = self.save_seconds, self._chunks
         if self.notes:
             step.notes, self.notes = self.notes, []
+        return step
+
+    def _write(self, step: FinishedStep) -> None:
         if self._device:
             self._device.end_step(step)
         self._writer.put(step)

@@ -23,11 +23,13 @@ BACKWARD = PHASES.index(Phase.BACKWARD.key)
 CHECKPOINT = PHASES.index(Phase.CHECKPOINT.key)
 EVALUATION = PHASES.index(Phase.EVALUATION.key)
 OPTIMIZER = PHASES.index(Phase.OPTIMIZER.key)
+OUTSIDE = PHASES.index(Phase.OUTSIDE.key)
+OTHER_MODELS = PHASES.index(Phase.OTHER_MODELS.key)
 # The time in `train_step` outside any phase. Its work counts as `other`, and its waits as
 # `pipeline`.
 SCHEDULE = PHASES.index(Phase.PIPELINE.key)
 
-_ABSORBING = tuple(map(PHASES.index, OCCASIONAL))  # these keep the time of phases inside them
+NO_PART_OF_A_STEP = tuple(map(PHASES.index, OCCASIONAL))  # these keep the time of phases inside
 COMPUTE = (FORWARD, BACKWARD)
 BETWEEN_PASSES = (OTHER, SCHEDULE)
 
@@ -53,13 +55,17 @@ def transitions(*, on_device: bool, pipelined: bool) -> dict[Phase, list[int]]:
     if on_device:  # in grad_sync, the stream waits for other streams in ways that no wrapper sees
         targets[Phase.GRAD_SYNC] += WAIT
     # The forward passes inside an evaluation count as evaluation.
-    return {
+    leads_to = {
         phase: [
-            slot if slot == IDLE or slot in _ABSORBING else targets.get(phase, slot)
+            slot if slot == IDLE or slot in NO_PART_OF_A_STEP else targets.get(phase, slot)
             for slot in range(COUNT)
         ]
         for phase in MARKED
     }
+    # A second optimizer of the same model runs after the first has ended the step.
+    for phase in (Phase.CHECKPOINT, Phase.EVALUATION, Phase.OFFLOAD, Phase.OPTIMIZER):
+        leads_to[phase][OUTSIDE] = targets[phase]
+    return leads_to
 
 
 def timed_waits(*, in_compute: bool) -> list[bool]:
@@ -70,12 +76,12 @@ def timed_waits(*, in_compute: bool) -> list[bool]:
     ]
 
 
-def fold(seconds: Sequence[float]) -> PhaseTimes:
-    """Convert seconds by slot into the record's microseconds by phase."""
+def fold(seconds: Sequence[float], phases: int = WAIT) -> PhaseTimes:
+    """Convert seconds by slot into the record's microseconds, for that many of the phases."""
     us = [round(value * 1e6) if value > 0 else 0 for value in seconds]
     us[OTHER] += us[SCHEDULE]
     us[SCHEDULE] = 0
     for slot in COMPUTE:
         us[slot] += us[slot + SAMPLED]
-    waits = us[WAIT:SAMPLED]
+    waits = us[WAIT : WAIT + phases]
     return PhaseTimes(tuple(map(int.__add__, us, waits)), tuple(waits))

@@ -9,7 +9,7 @@ import os
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,7 +24,8 @@ from megatron.hotpath.job.step import host_gauge, threads
 
 MAX_QUEUED_STEPS = 1024  # a hung file system costs steps of the record, not memory
 _CLOSE_SECONDS = 10.0
-_AT_THE_GATE, _CLOSING = "at the gate", "closing"
+_AT_THE_GATE, _AFTER_A_GAP, _CLOSING = "at the gate", "after a gap", "closing"
+_POLL_SECONDS = (0.005, 0.25)  # the first and the longest pause between two looks at the GPU
 
 # Returns the allocator's counts so far, by the record's names.
 type Allocator = Callable[[], dict[str, int]]
@@ -36,9 +37,16 @@ _encode_lines = msgspec.json.Encoder().encode_lines
 
 class Writer:
     def __init__(
-        self, directory: Path | None, start: Start, allocator: Allocator | None, gpu: int | None
+        self,
+        directory: Path | None,
+        start: Start,
+        allocator: Allocator | None,
+        gpu: int | None,
+        read_the_gpu: Callable[[], None] | None = None,
     ) -> None:
-        self._gpu = gpu
+        """With `read_the_gpu`, a step's line does not wait for the training thread's next step."""
+        self._gpu, self._read_the_gpu = gpu, read_the_gpu
+        self._last_notes: Sequence[Note] = ()
         self._start = start = msgspec.structs.replace(start, counts=COUNTS)
         path = directory / file_name(start.rank) if directory else Path(os.devnull)
         self._file = _RecordFile(path, start)
@@ -57,7 +65,13 @@ class Writer:
         if self._queue.empty():
             self._queue.put(_AT_THE_GATE)
 
-    def close(self) -> None:
+    def forget_the_counters(self) -> None:
+        """Leave what was counted since the last step out of the next."""
+        if self._queue.qsize() < MAX_QUEUED_STEPS:
+            self._queue.put(_AFTER_A_GAP)
+
+    def close(self, notes: Sequence[Note] = ()) -> None:
+        self._last_notes = notes
         self._queue.put(_CLOSING)
         self._thread.join(_CLOSE_SECONDS)
         if self._thread.is_alive():
@@ -80,16 +94,17 @@ class Writer:
         unwritten: deque[FinishedStep] = deque()
         closing, first, read_at_the_gate = False, True, False
         while not closing:
-            batch = [self._queue.get()]
-            while not self._queue.empty():
-                batch.append(self._queue.get())
+            batch = self._next_batch(unwritten)
             steps = [step for step in batch if isinstance(step, FinishedStep)]
             closing = _CLOSING in batch
 
-            if _AT_THE_GATE in batch or not read_at_the_gate:
-                memory = self._allocator()
-            read_at_the_gate = batch[-1] is _AT_THE_GATE
+            if batch:
+                if _AT_THE_GATE in batch or not read_at_the_gate:
+                    memory = self._allocator()
+                read_at_the_gate = batch[-1] is _AT_THE_GATE
             if steps:
+                if steps[-1].thread:
+                    counters.follow(steps[-1].thread)
                 grown = counters.since_last_call()
                 retries = memory.get("allocator_retries", 0)
                 grown["allocator_retries"] = max(0, retries - counted_retries)
@@ -101,17 +116,41 @@ class Writer:
                 if first and self._gpu is not None:
                     counters.follow_autograd(self._gpu)
                     first = False
+            if batch[-1:] == [_AFTER_A_GAP]:
+                counters.since_last_call()
+                counted_retries = memory.get("allocator_retries", 0)
 
             unwritten += steps
+            if steps and self._read_the_gpu:
+                self._read_the_gpu()
             entries: list[Step] = []
             notes: list[Note] = []
             while unwritten and (closing or not unwritten[0].awaits_device):
                 entries.append(entry := as_entry(step := unwritten.popleft(), self._start))
                 if step.notes or entry.host_us[slots.CHECKPOINT]:
-                    notes += notes_on(step, entry)
+                    notes += notes_on(step, entry, self._start)
             for observe in observers:
                 observe(self._start, entries)
             self._file.append(_encode_lines([*entries, *notes]))
+        self._file.append(_encode_lines(self._last_notes))
+
+    def _next_batch(self, unwritten: deque[FinishedStep]) -> list[FinishedStep | str]:
+        """Wait for the training thread, or until the GPU's times of an unwritten step are read."""
+        pause, longest = _POLL_SECONDS
+        while self._read_the_gpu and unwritten:
+            if not unwritten[0].awaits_device:
+                return []
+            try:
+                batch = [self._queue.get(timeout=pause)]
+                break
+            except queue.Empty:
+                self._read_the_gpu()
+                pause = min(2 * pause, longest)
+        else:
+            batch = [self._queue.get()]
+        while not self._queue.empty():
+            batch.append(self._queue.get())
+        return batch
 
 
 def _host_counts() -> dict[str, int]:

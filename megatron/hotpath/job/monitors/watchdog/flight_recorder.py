@@ -10,7 +10,7 @@ from torch._C import _distributed_c10d as c10d
 
 from megatron.hotpath.formats import collectives
 from megatron.hotpath.formats.collectives import Dump, Entry, RankCollectives
-from megatron.hotpath.job.monitors.watchdog import torch_hooks
+from megatron.hotpath.job.monitors.watchdog import gloo_transfers
 
 _SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 # Before this release, a dump could use an event that another thread had freed (pytorch PR 192232).
@@ -25,7 +25,7 @@ def turn_on() -> None:
     if torch.__version__ >= _SAFE_TO_DUMP and not any(
         name in os.environ for name in _SIZE_VARIABLES
     ):
-        os.environ[_SIZE_VARIABLES[0]] = str(torch_hooks.MAX_TRANSFERS)
+        os.environ[_SIZE_VARIABLES[0]] = str(gloo_transfers.MAX_TRANSFERS)
 
 
 def _recorded(only_active: bool) -> list[Entry]:
@@ -43,14 +43,17 @@ def snapshot() -> RankCollectives | None:
     """Return how far this rank has got in its process groups, or None if that cannot be read."""
     if torch.__version__ < _SAFE_TO_DUMP:  # torch's version string compares as a version
         return None
-    if not dist.is_initialized() or not (entries := _recorded(only_active=False)):
+    if not dist.is_initialized():
+        return None
+    since = gloo_transfers.groups_began_ns
+    if not (entries := [e for e in _recorded(only_active=False) if e.time_created_ns >= since]):
         return None
     active = {(e.time_created_ns, e.profiling_name): e.frames for e in _recorded(only_active=True)}
     for entry in entries:
         entry.frames = active.get((entry.time_created_ns, entry.profiling_name), [])
 
     oldest = min(entry.time_created_ns for entry in entries)
-    begun, works = list(torch_hooks.transfers), list(torch_hooks.transfer_works)
+    begun, works = list(gloo_transfers.transfers), list(gloo_transfers.transfer_works)
     done = [True] * (len(begun) - len(works)) + [work.is_completed() for work in works]
     entries += [
         Entry(group, name, is_p2p=True, retired=retired, time_created_ns=when)

@@ -6,6 +6,7 @@ import functools
 import os
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,10 +14,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch.distributed as dist
 
 from megatron.hotpath.base import console, launcher, settings
+from megatron.hotpath.base.wrapping import shadowed
 from megatron.hotpath.engine import Call, Patch, Swap, banner
-from megatron.hotpath.job.loops import Loop, for_each_loop
+from megatron.hotpath.job.loops import CORE, Loop, for_each_loop, is_in_pretrain
 from megatron.hotpath.job.monitors.record.patch import gpu_position
-from megatron.hotpath.job.monitors.watchdog import torch_hooks
+from megatron.hotpath.job.monitors.watchdog import gloo_transfers
+from megatron.hotpath.job.step import graph_capture
 
 if TYPE_CHECKING:
     from megatron.hotpath.job.monitors.watchdog.watchdog import Watchdog
@@ -84,6 +87,8 @@ def _start(setting: Setting) -> None:
         timeout_seconds=given or _timeout_seconds(setting),
         skips_training=skips_training,
         expects_index_cache=expects_index_cache,
+        loop="" if is_in_pretrain() else CORE.framework,
+        in_ray=launcher.in_ray_worker(),
     )
     current = Watchdog(directory.absolute(), fixed, gpu_position)
     for callback in on_start:
@@ -114,7 +119,8 @@ def _initializing(loop: Loop, call: Call) -> Iterator[None]:
         yield
         return
     setting = functools.partial(loop.setting_at_start, call.arguments)
-    _start(setting)
+    if not launcher.in_ray_worker():  # there, the groups must exist before the folder is known
+        _start(setting)
     yield
     _start(setting)  # Core 0.17 parses its flags inside that call
 
@@ -132,9 +138,11 @@ def _training(loop: Loop) -> Iterator[None]:
     state = sys.modules["megatron.core.parallel_state"]
     if state.model_parallel_is_initialized():
         watchdog.heartbeat.stage = state.get_pipeline_model_parallel_rank()
+    watchdog.heartbeat.loop, watchdog.heartbeat.outside = loop.framework, False
     _ending = "finished"  # unless the loop raises or gets a signal
     try:
-        yield
+        with _in_a_loop_on_core(watchdog) if loop is CORE else contextlib.nullcontext():
+            yield
     except SystemExit as leaving:
         if leaving.code:
             _ending = "exit"
@@ -151,6 +159,26 @@ def _training(loop: Loop) -> Iterator[None]:
 
             failed_checks.note(watchdog.heartbeat, watchdog.progress)
         watchdog.progress.leave_the_loop()
+
+
+@contextlib.contextmanager
+def _in_a_loop_on_core(watchdog: "Watchdog") -> Iterator[None]:
+    """Watch a loop that lasts until the process exits, and whose errors may never get that far."""
+    global _ending
+    progress, stock_hook = watchdog.progress, threading.excepthook
+
+    def note_error(raised: threading.ExceptHookArgs) -> None:
+        if threading.get_ident() == progress.thread:
+            progress.note_error(raised.exc_value)
+        stock_hook(raised)
+
+    progress.enter_a_loop_on_core(CORE.ready_seconds)
+    with shadowed(threading, "excepthook", note_error):
+        yield
+    if progress.failure:  # its last call raised, on another thread or in a task of Ray's
+        _ending = "exception"
+    elif watchdog.heartbeat.in_ray:  # Ray ends a worker whether or not the driver has finished
+        _ending = "exit"
 
 
 @contextlib.contextmanager
@@ -172,7 +200,13 @@ def _loop_swaps(loop: Loop) -> tuple[Swap, ...]:
 PATCH = Patch(
     name="watchdog",
     reason="Says which rank has hung a job, and takes requests from `hotpath capture`.",
-    swaps=(*torch_hooks.SWAPS, *for_each_loop(_loop_swaps)),
+    swaps=(
+        *gloo_transfers.SWAPS,
+        *graph_capture.swaps(),
+        *for_each_loop(_loop_swaps),
+        CORE.hook("initialize", _initializing, provides="hangs in start-up"),
+        CORE.while_training(_training),
+    ),
     requires=("phases",),
     asked_by=("--hotpath-hang-seconds", "--hotpath-dir"),
     needs_loop=True,

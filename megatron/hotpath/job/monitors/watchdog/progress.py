@@ -27,10 +27,11 @@ from megatron.hotpath.job.step import phases, stacks
 from megatron.hotpath.job.step.check_queue import FINITE_TESTS, is_another_ranks_fault
 
 _ITERATION, _TRAIN_STEP = Phase.ITERATION, Phase.TRAIN_STEP
-_OCCASIONAL = (Phase.CHECKPOINT, Phase.EVALUATION)
+_OCCASIONAL = (Phase.CHECKPOINT, Phase.EVALUATION, Phase.OFFLOAD)
 _MOST_MARKS = 100_000  # a user's own loop may have no iteration, which would empty the list
 # Characters of an error's text. Redaction comes before the cut, since it finds only whole secrets.
 _MOST_READ, _MOST_KEPT = 100_000, 500
+_USUAL_STEPS = 9
 _STALL_SECONDS, _LATELY_STEPS = 0.3, 1000
 _COMMUNICATION_WORDS = (
     "gloo",
@@ -60,7 +61,13 @@ class Progress(phases.Listener):
         self.marks = [monotonic()]  # when each phase of the current step began or ended
         self.in_step = False
         self.steps_done = 0
-        self.usual: deque[list[float]] = deque(maxlen=9)  # the marks of recent ordinary steps
+        # The marks of the recent ordinary steps, of the model that trained last and of each.
+        self.usual: deque[list[float]] = deque()
+        self._usual_of: dict[int, deque[list[float]]] = {}
+        # The longest time between two steps, in a loop on Core, and when the latest step ended.
+        self.longest_gap = self._step_ended = 0.0
+        self._gap_before_training = 0.0
+        self.on_failure: Callable[[], None] = lambda: None
         self.failure: pulse.Failure | None = None
         self.loading = False  # a checkpoint is being loaded, or its load has raised
         # Returns the state of the GPU at an error of the kind "gpu_memory".
@@ -71,9 +78,13 @@ class Progress(phases.Listener):
 
     def enter(self, phase: Phase) -> None:
         self.failure = None  # training goes on, so the script has caught the error
+        self.thread = phases.thread or self.thread
         if phase is _ITERATION:
-            self.marks = [monotonic()]
-            self.in_step, self._ordinary = True, self.steps_done > 0
+            self.marks = [now := monotonic()]
+            self.in_step, self._ordinary = True, phases.model in self._usual_of
+            self.usual = self._usual_of.get(phases.model, deque())
+            if self._step_ended:
+                self.longest_gap = max(self.longest_gap, now - self._step_ended)
         else:
             self.marks.append(monotonic())
             if phase in _OCCASIONAL:
@@ -87,6 +98,9 @@ class Progress(phases.Listener):
             self.note_error(error)
         elif phase is _ITERATION:
             self.steps_done += 1
+            self._step_ended = marks[-1]
+            if phases.model not in self._usual_of:
+                self.usual = self._usual_of[phases.model] = deque(maxlen=_USUAL_STEPS)
             if self._ordinary:
                 last = self.usual[-1] if self.usual else marks
                 if marks[-1] - marks[0] > last[-1] - last[0] + _STALL_SECONDS:
@@ -94,6 +108,18 @@ class Progress(phases.Listener):
                 self.usual.append(marks)
         if phase is _ITERATION or len(marks) > _MOST_MARKS:
             self.in_step, self.marks = False, marks[-1:]
+
+    def enter_a_loop_on_core(self, ready_seconds: float) -> None:
+        self.phase_outside_steps, self._gap_before_training = Phase.OUTSIDE.key, ready_seconds
+
+    @property
+    def expected_gap(self) -> float:
+        """The longest that this loop has stayed outside a step.
+
+        At first, that includes the time from its set-up to its first step, which may be a rollout.
+        """
+        early = self.steps_done < pulse.STEPS_THAT_SHOW_THE_GAPS
+        return max(self.longest_gap, self._gap_before_training if early else 0)
 
     def leave_the_loop(self) -> None:
         self.phase_outside_steps, self.marks = pulse.SHUTDOWN, [monotonic()]
@@ -135,6 +161,8 @@ class Progress(phases.Listener):
         """Keep the first error of a step. From a chain of errors, keep the one that began it."""
         if self.failure or not self.is_an_error(error):
             return
+        if isinstance(error, StopIteration) and phases.thread:  # the loop has used up its data
+            return
         raised = cause = _first_in_chain(error)
         secondary, stack = is_another_ranks_fault(cause), _traceback_of(cause)
         if failures := _checkpoint_failures(raised):
@@ -161,6 +189,7 @@ class Progress(phases.Listener):
             kind=kind,
             gpu=gpu,
         )
+        self.on_failure()
 
 
 def _checkpoint_failures(error: BaseException | None) -> dict[int, tuple[BaseException, Any]]:

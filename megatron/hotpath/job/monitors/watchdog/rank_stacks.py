@@ -61,7 +61,8 @@ def training_stack(thread: int) -> list[str]:
     know it as the thread that Python did not start.
     """
     current = _frames_of_other_threads()
-    stack = stack_of(current.get(thread))
+    # Between steps, the thread that trained may have ended.
+    stack = stack_of(current.get(thread) or current.get(threading.main_thread().ident or 0))
     if stack and stack[-1].endswith("backward"):
         known = _python_thread_names()
         stack += stack_of(next((f for ident, f in current.items() if ident not in known), None))

@@ -12,12 +12,14 @@ from megatron.hotpath.formats import frames
 from megatron.hotpath.formats.pulse import HEARTBEAT_SECONDS, SlowStep
 from megatron.hotpath.job.monitors.watchdog import rank_stacks
 from megatron.hotpath.job.monitors.watchdog.files import FileTask
+from megatron.hotpath.job.monitors.watchdog.line_counts import LineCounts
 from megatron.hotpath.job.monitors.watchdog.progress import Progress
 from megatron.hotpath.job.monitors.watchdog.sentinel import Sentinel
 from megatron.hotpath.job.step import phases
 
 TICK_SECONDS = 1.0  # waking up is most of the watchdog's cost
 _ALERT_TICK_SECONDS = 1 / 3
+_WARM_UP_TICK_SECONDS = 0.1
 _FEW_STACKS = 8  # a loop that polls or spins shows no more different stacks than this
 _BUILDING_A_GRAPH = (" in capture_end", " in instantiate")
 
@@ -38,6 +40,7 @@ class Sampler:
         self.last_new_stack = time.monotonic()
         self._progress, self._sentinel, self._submit = progress, sentinel, submit
         self._slow_steps = _SlowStepSampler(progress)
+        self.lines = LineCounts(progress)
         self._stacks_seen: set[tuple[str, ...]] = set()  # since the last phase began or ended
         self._building_a_graph = False
 
@@ -64,8 +67,10 @@ class Sampler:
             self._building_a_graph = stack[-1].endswith(_BUILDING_A_GRAPH)
 
         self.submit_slow_step()
-        if self._slow_steps.sample(now):
+        if self._slow_steps.sample(now) or self.lines.sample():
             return SAMPLE_SECONDS
+        if phases.thread and self._progress.in_step and not self._progress.usual:
+            return _WARM_UP_TICK_SECONDS  # the quick samples of lines are about to begin
         return TICK_SECONDS if moving and not self._progress.stalled_lately else _ALERT_TICK_SECONDS
 
     def submit_slow_step(self) -> None:

@@ -24,12 +24,16 @@ from megatron.hotpath.formats.memory import HostMemory
 from megatron.hotpath.formats.phases import Phase
 from megatron.hotpath.formats.pulse import (
     HEARTBEAT_SECONDS,
+    PATIENT_SECONDS,
+    SHUTDOWN,
     GpuPosition,
     Heartbeat,
     StallSnapshot,
 )
+from megatron.hotpath.formats.record import model_names
 from megatron.hotpath.formats.request import POLL_SECONDS
-from megatron.hotpath.job.monitors.watchdog import flight_recorder, rank_stacks, torch_hooks
+from megatron.hotpath.job.loops import CORE
+from megatron.hotpath.job.monitors.watchdog import flight_recorder, rank_stacks
 from megatron.hotpath.job.monitors.watchdog.activity import Activity
 from megatron.hotpath.job.monitors.watchdog.announcer import Announcer
 from megatron.hotpath.job.monitors.watchdog.files import FaultDumper, FileTask, WatchFiles
@@ -37,11 +41,13 @@ from megatron.hotpath.job.monitors.watchdog.progress import Progress
 from megatron.hotpath.job.monitors.watchdog.rank_stacks import ChildStacks
 from megatron.hotpath.job.monitors.watchdog.sampler import TICK_SECONDS, Sampler
 from megatron.hotpath.job.monitors.watchdog.sentinel import Sentinel
-from megatron.hotpath.job.step import host_gauge, phases, threads
+from megatron.hotpath.job.step import graph_capture, host_gauge, phases, threads
 
 # A rank is stalled after the longer of these two without progress.
 LEAST_LIMIT_SECONDS = 15
 LIMIT_IN_STEPS = 7
+_LIMIT_IN_GAPS = 3  # outside a step of a loop on Core, also this many times its longest stay there
+_CALLS = {Phase.TRAIN_STEP, Phase.FORWARD, Phase.BACKWARD, Phase.GRAD_SYNC, Phase.OPTIMIZER}
 _BUSY = 0.02  # a thread or child that uses more than this share of a core is working
 _CLOSE_SECONDS = 3
 _REFRESH_HEARTBEATS = 4  # in a stall, a snapshot is renewed after this many heartbeats
@@ -69,6 +75,8 @@ class Watchdog:
         # The time of the last progress, for the stall that `heartbeat.stall` describes.
         self._stalled_since: float | None = None
         self._closed, self._unsynced = threading.Event(), False
+        self._write_now = threading.Event()
+        self.progress.on_failure = self._on_failure
         self._last_polled = -math.inf
         self._warned: set[str] = set()
         self._until_closed = contextlib.ExitStack()
@@ -98,13 +106,14 @@ class Watchdog:
         )
 
     def _query_cuda(self, query: Callable[[], Any]) -> Any:
-        return self._try(lambda: torch_hooks.outside_graph_capture(query))
+        return self._try(lambda: graph_capture.outside_graph_capture(query))
 
     def close(self) -> None:
         """Stop the threads. Write a last heartbeat, unless the disk takes too long."""
         self._try(self._sampler.submit_slow_step)  # a slow step may have ended since the last tick
         self._sentinel.dismiss()
         self._closed.set()
+        self._write_now.set()
         phases.remove(self.progress)
         deadline = time.monotonic() + _CLOSE_SECONDS
         for writer in self._writers:
@@ -119,10 +128,17 @@ class Watchdog:
 
     def _run_heartbeats(self) -> None:
         self._write_or_warn(self._write_heartbeat)
-        while not self._closed.wait(HEARTBEAT_SECONDS):
+        is_last = False
+        while not is_last:
+            self._write_now.wait(HEARTBEAT_SECONDS)
+            self._write_now.clear()
+            is_last = self._closed.is_set()
             self._write_or_warn(self._write_heartbeat)
-        self._write_or_warn(self._write_heartbeat)
         self._tasks.put(None)
+
+    def _on_failure(self) -> None:
+        if self.heartbeat.in_ray:  # the driver is about to get the error, and to kill its workers
+            self._write_now.set()
 
     def _run_file_tasks(self) -> None:
         while task := self._tasks.get():
@@ -165,6 +181,8 @@ class Watchdog:
         self._note_host_memory()
         if heartbeat.limit_given:
             heartbeat.limit_seconds = min(heartbeat.limit_seconds, heartbeat.hang_seconds)
+        if heartbeat.loop:
+            self._note_a_loop_on_core()
         # After a failure or an exit, the heartbeat keeps the stall that may have led to it.
         if heartbeat.failure:
             heartbeat.stall = heartbeat.stall or StallSnapshot(
@@ -181,6 +199,18 @@ class Watchdog:
             self.submit(self._sync_and_poll)
         if not self._closed.is_set():
             self._announcer.on_heartbeat(heartbeat)
+
+    def _note_a_loop_on_core(self) -> None:
+        heartbeat, progress, models = self.heartbeat, self.progress, CORE.models[:]
+        heartbeat.outside = not progress.in_step and progress.phase != SHUTDOWN
+        if heartbeat.outside and CORE.running:
+            expected = _LIMIT_IN_GAPS * progress.expected_gap
+            heartbeat.limit_seconds = max(heartbeat.limit_seconds, expected)
+        elif heartbeat.outside and CORE.ready_at and not heartbeat.limit_given:
+            heartbeat.limit_seconds = PATIENT_SECONDS  # this may be the first rollout
+        if models[1:] and phases.model <= len(models):
+            heartbeat.model = model_names([m.has_value_head for m in models])[phases.model - 1]
+        self._sampler.lines.add_to(heartbeat)
 
     @functools.cached_property
     def _kills(self) -> host_memory.KillCounter:
@@ -200,7 +230,8 @@ class Watchdog:
         heartbeat.ordinary = progress.ordinary and not self._sampler.is_compiling_or_capturing
         heartbeat.stack = rank_stacks.training_stack(progress.thread)
         heartbeat.waiting = rank_stacks.is_waiting(heartbeat.stack)
-        heartbeat.between_steps = Phase.TRAIN_STEP not in phases.stack
+        calls = _CALLS if CORE.running else {Phase.TRAIN_STEP}
+        heartbeat.between_steps = calls.isdisjoint(phases.stack[:])
         heartbeat.awaits_file = False
         # Looking for work reads much of /proc, so skip it in a step that is on time.
         usual = heartbeat.step_seconds if heartbeat.ordinary and heartbeat.step_seconds else 0

@@ -71,6 +71,7 @@ PATCH = Patch(
     reason="Each rank collects garbage in a step of its own, and the others wait for it.",
     swaps=[loop.while_training(_collecting) for loop in LOOPS],
     requires=("phases",),
+    needs_loop=True,
     opt_in=True,
     recommended=True,
 )

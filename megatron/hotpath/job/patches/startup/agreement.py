@@ -55,7 +55,7 @@ def _own_facts() -> dict[str, str]:
     }
 
 
-def _shared_store() -> Any:
+def shared_store() -> Any:
     """Return the store that the ranks share, or None for one rank or a fake process group."""
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return None
@@ -66,16 +66,16 @@ def _shared_store() -> Any:
     return dist.PrefixStore("hotpath", store) if shared else None
 
 
-def _attempt() -> str:
+def restarts() -> str:
     return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
 
 
 def share_edits() -> None:
     """Step aside for the functions that differ on any rank. All ranks must call this."""
-    engine, store = current.engine, _shared_store()
+    engine, store = current.engine, shared_store()
     if engine is None or store is None:
         return
-    key, world = f"{_attempt()}/edited", dist.get_world_size()
+    key, world = f"{restarts()}/edited", dist.get_world_size()
     for target in engine.edited:
         if store.add(f"{key}/{target}", 1) == 1:  # the first rank to see it
             store.append(key, f"{target} ")
@@ -127,13 +127,13 @@ def _comparing(all_meet: bool) -> Iterator[None]:
 
     If `all_meet` in the block, a rank that has published nothing by then runs without hotpath.
     """
-    if (store := _shared_store()) is None or dist.group.WORLD in _compared:
+    if (store := shared_store()) is None or dist.group.WORLD in _compared:
         yield
         return
     _compared.add(dist.group.WORLD)
     facts, world = json.dumps(_own_facts()), dist.get_world_size()
     digest = hashlib.blake2b(facts.encode(), digest_size=4).hexdigest()
-    attempt = _attempt()
+    attempt = restarts()
     store.set(digest, facts)
     store.append("ranks", f"{dist.get_rank()}:{digest} ")
     store.add(f"{attempt}/{digest}", 1)
@@ -144,7 +144,7 @@ def _comparing(all_meet: bool) -> Iterator[None]:
 
 
 def _stop_if_they_differ(store: Any, all_meet: bool) -> None:
-    attempt, world = _attempt(), dist.get_world_size()
+    attempt, world = restarts(), dist.get_world_size()
     _until(lambda: len(_digests(store)) >= world, 0 if all_meet else store.timeout.total_seconds())
     digests = _digests(store)
     if difference := _difference(store, digests):
