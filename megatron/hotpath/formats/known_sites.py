@@ -4,11 +4,11 @@ The in-job audit and `hotpath trace` both explain a stack from this table, so it
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from megatron.hotpath.formats.advice import table
-from megatron.hotpath.formats.advice.remedy import sentences
+from megatron.hotpath.formats.advice import other_loops, table
+from megatron.hotpath.formats.advice.remedy import Remedy, sentences
 from megatron.hotpath.formats.advice.setup import Setup
 from megatron.hotpath.formats.frames import OUR_THREAD
 
@@ -25,6 +25,19 @@ class KnownSite:
     patch: str | None  # the patch that removes the call, if there is one
     otherwise: str = ""  # what to do where there is no patch
     direct: bool = False  # match only if the function makes the call itself, and not a callee
+    # In a loop other than Megatron-LM's and Bridge's, these take the place of words with flags.
+    purpose_elsewhere: str = ""
+    advice_elsewhere: tuple[Remedy | str, ...] = ()
+
+    def in_loop(self, loop: str) -> "KnownSite":
+        """Return the site as it is in the loop that a start line names."""
+        if not loop:
+            return self
+        site = replace(self, purpose=self.purpose_elsewhere or self.purpose)
+        if self.patch in other_loops.IDLE_PATCHES:
+            site = replace(site, patch=None, otherwise="No patch removes it in this loop.")
+        advice = sentences(Setup(other_loop=loop), *self.advice_elsewhere)
+        return replace(site, otherwise=advice or site.otherwise)
 
     @property
     def advice(self) -> str:
@@ -41,13 +54,11 @@ _TRAINING = ("training/training.py", "bridge/training/train.py")
 _BRIDGE_UTILS = "bridge/training/utils/train_utils.py"
 _OURS = "/".join(__name__.split(".")[:2]) + "/"
 _ANY_JOB = Setup()  # a stack does not show the job's settings
-_FIXED_SIZES = sentences(
-    _ANY_JOB,
-    "No patch can remove that, but fixed sizes do.",
-    table.PADDED_EXPERTS,
-    table.RANK_CAPACITY,
-    "docs/timing.md compares them.",
-)
+_PADDING = ("No patch can remove that, but fixed sizes do.", table.PADDED_EXPERTS)
+_FIXED_SIZES = sentences(_ANY_JOB, *_PADDING, table.RANK_CAPACITY, "docs/timing.md compares them.")
+_ON_ITS_OWN_THREAD = "Nothing to do while it stays on its own thread."
+_SAVES = (table.SAVE_LESS_OFTEN, table.ASYNC_SAVE)
+_TRANSFERS = (table.PIPELINE_WAITS, "An interleaved pipeline does not batch them.")
 
 SITES = (
     KnownSite(
@@ -77,8 +88,8 @@ SITES = (
         ("_run", "run", "write", "flush"),
         "TensorBoard's writer appends the logged scalars to its event file.",
         None,
-        "Nothing to do while it stays on its own thread. For fewer writes, "
-        f"{table.FEWER_SCALARS.worded(_ANY_JOB)}.",
+        f"{_ON_ITS_OWN_THREAD} For fewer writes, {table.FEWER_SCALARS.worded(_ANY_JOB)}.",
+        advice_elsewhere=(_ON_ITS_OWN_THREAD,),
     ),
     KnownSite(
         "file_io",
@@ -95,6 +106,11 @@ SITES = (
         "With --no-mmap-bin-files, Megatron opens the dataset again for every document.",
         None,
         "Drop that flag, unless this filesystem is slow to map: `hotpath storage` measures both.",
+        purpose_elsewhere="Core opens a dataset that it does not map again for every document.",
+        advice_elsewhere=(
+            "Use BlendedMegatronDatasetConfig.mmap_bin_files=True, unless this filesystem is slow "
+            "to map: `hotpath storage` measures both.",
+        ),
     ),
     KnownSite(
         "file_io",
@@ -102,7 +118,8 @@ SITES = (
         ("save_checkpoint",),
         "Megatron is saving a checkpoint.",
         None,
-        sentences(_ANY_JOB, table.SAVE_LESS_OFTEN, table.ASYNC_SAVE),
+        sentences(_ANY_JOB, *_SAVES),
+        advice_elsewhere=_SAVES,
     ),
     KnownSite(
         "host_sync",
@@ -111,6 +128,7 @@ SITES = (
         "While an --async-save is pending, the ranks agree in every step whether it has finished.",
         None,
         "It ends with the save. Faster storage shortens that.",
+        purpose_elsewhere="The ranks agree whether a save in the background has finished.",
     ),
     KnownSite(
         "host_sync",
@@ -191,6 +209,7 @@ SITES = (
         ("signals_received",),
         "With --exit-signal-handler, the ranks' signal flags are read after every step.",
         "exit-signal",
+        purpose_elsewhere="The ranks' signal flags are read back from the GPU.",
     ),
     KnownSite(
         "host_sync",
@@ -198,6 +217,7 @@ SITES = (
         ("calc_params_l2_norm",),
         "With --log-params-norm, the parameter norm is read back from the GPU for the log.",
         "logged-norms",
+        purpose_elsewhere="The parameter norm is read back from the GPU.",
     ),
     KnownSite(
         "host_sync",
@@ -205,6 +225,7 @@ SITES = (
         ("count_zeros_fp32",),
         "With --log-num-zeros-in-grad, the count is read back from the GPU for the log.",
         "logged-norms",
+        purpose_elsewhere="The count of zeros in the gradients is read back from the GPU.",
     ),
     KnownSite(
         "host_sync",
@@ -212,7 +233,8 @@ SITES = (
         ("_communicate",),
         "Megatron waits for the GPU after each batched transfer between pipeline stages.",
         None,
-        sentences(_ANY_JOB, table.PIPELINE_WAITS, "An interleaved pipeline does not batch them."),
+        sentences(_ANY_JOB, *_TRANSFERS),
+        advice_elsewhere=_TRANSFERS,
     ),
     KnownSite(
         "host_sync",
@@ -222,6 +244,7 @@ SITES = (
         "once for each expert layer and microbatch.",
         None,
         _FIXED_SIZES,
+        advice_elsewhere=_PADDING,
     ),
     KnownSite(
         "host_sync",
@@ -231,6 +254,7 @@ SITES = (
         "once for each expert layer and microbatch (twice without the `gathered-probs` patch).",
         None,
         _FIXED_SIZES,
+        advice_elsewhere=_PADDING,
         direct=True,
     ),
     KnownSite(
@@ -240,6 +264,7 @@ SITES = (
         "The flex dispatcher waits to learn how many tokens arrive, to size its buffers.",
         None,
         _FIXED_SIZES,
+        advice_elsewhere=_PADDING,
     ),
     KnownSite(
         "host_sync",
@@ -248,6 +273,7 @@ SITES = (
         "With --moe-expert-rank-capacity-factor, the ranks agree whether a buffer overflowed.",
         None,
         "Nothing to do: these reads replace one in each expert layer and microbatch.",
+        purpose_elsewhere="The ranks agree whether an expert buffer of fixed size overflowed.",
     ),
     KnownSite(
         "host_sync",
@@ -260,11 +286,12 @@ SITES = (
 )
 
 
-def explain(stack: Sequence[Frame], cause: Cause) -> KnownSite | None:
+def explain(stack: Sequence[Frame], cause: Cause, loop: str = "") -> KnownSite | None:
     """Return the innermost known site in a stack, or None. The stack is given outermost first.
 
     One function can be behind both causes (`validate_result` stats a file and waits for the GPU),
     so the caller says which it saw. Paths may be absolute, or shortened as the profiler does.
+    `loop` is as in a start line.
     """
     direct, patched = True, False
     for file, function in reversed(stack):
@@ -276,8 +303,10 @@ def explain(stack: Sequence[Frame], cause: Cause) -> KnownSite | None:
                 and (direct or not site.direct)
                 and not (patched and site.patch)
                 and any(f"/{part}" in f"/{file}" for part in site.files)
+                # Another loop may have a training/training.py of its own.
+                and not (loop and site.files == _TRAINING)
             ):
-                return site
+                return site.in_loop(loop)
         if file.endswith(".py") and "/torch/" not in f"/{file}":  # torch only passes a call on
             direct = False
         # A call that comes from inside a patch is not one that the patch would remove.

@@ -48,7 +48,7 @@ def uneven_work(model: StepModel, work: Work) -> Candidate:
         setup,
         "Give ranks and microbatches equal work.",
         "With packed sequences, balance them by the sum of their squared lengths."
-        if rules.packed(setup) or not setup.known
+        if rules.packed(setup) or setup.other_loop or not setup.known
         else "",
         table.BALANCING_LOSS,
         table.EXPERT_CAPACITY,

@@ -99,7 +99,9 @@ def memory_advice(run: Run) -> str:
 def audit_advice(run: Run, steps: Mask) -> str:
     """Return the advice to audit the job's file calls, starting at the first of `steps`."""
     first = run.steps[int(steps.argmax())]
+    # Only a variable reaches the workers that Ray starts.
+    option = "HOTPATH_AUDIT_STEPS=" if setup_of(run).other_loop else "--hotpath-audit-steps "
     return (
         "List each file call with its path and stack: `hotpath capture DIR audit` while the job "
-        f"runs, or else --hotpath-audit-steps {first}-{first + 1}. Then take it out of the step."
+        f"runs, or else {option}{first}-{first + 1}. Then take it out of the step."
     )

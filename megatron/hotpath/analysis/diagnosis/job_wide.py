@@ -251,11 +251,14 @@ def _for_a_period(setup: Setup, every: int) -> str:
     logs = {"log_interval": table.LOG_LESS_OFTEN, "tensorboard_log_interval": table.FEWER_SCALARS}
     ways = [logs[name].worded(setup) for name in logs if setup.get(name) == every]
     suspects = "a callback, or a monitor on the node"
+    if setup.other_loop or not setup.known:  # the log's interval was not recorded
+        suspects = f"logging, {suspects}"
+    logs_less = table.LOG_LESS_OFTEN.worded(setup) if setup.other_loop else ""
     return sentences(
         setup,
         f"The job logs every {every} steps, so {' and '.join(ways)}." if ways else "",
-        f"Look for what {'else ' if ways else ''}is done every {every} steps: "
-        f"{suspects if setup.known else f'logging, {suspects}'}.",
+        f"Look for what {'else ' if ways else ''}is done every {every} steps: {suspects}.",
+        f"If it is logging, {logs_less}." if logs_less else "",
         f"`hotpath capture DIR audit --steps {min(every, 100)}` lists the file calls and host "
         "waits.",
     )

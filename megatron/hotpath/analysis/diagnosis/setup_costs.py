@@ -21,6 +21,7 @@ from megatron.hotpath.formats.advice.setup import Setup
 _MIN_SHARE = 0.1  # of the step, for a finding
 _MIN_GRADIENTS_SHARE = 0.25  # of the communication, for advice about data parallelism
 _MIN_COMM_SHARE_ON_CPUS = 1 / 3  # higher, since a CPU's transfers take the cores that would compute
+_FREE_THE_HOST = "Give each rank cores of its own, and take Python work out of the layers."
 
 
 def pipeline_bubble(
@@ -163,9 +164,10 @@ def launch_bound(run: Run, on_calls_ms: float) -> Iterator[Finding]:
 def _for_a_slow_host(setup: Setup) -> str:
     if causes := sentences(setup, *variables.SLOW_THE_HOST):
         return causes
+    if setup.other_loop:  # its record cannot show whether it could use CUDA graphs
+        return sentences(setup, table.LARGER_MICROBATCH, _FREE_THE_HOST)
     return sentences(setup, table.WHOLE_GRAPH, table.LAYER_GRAPHS, table.LARGER_MICROBATCH) or (
-        "Neither more CUDA graphs nor larger microbatches fit this job. Give each rank cores of "
-        "its own, and take Python work out of the layers."
+        f"Neither more CUDA graphs nor larger microbatches fit this job. {_FREE_THE_HOST}"
     )
 
 

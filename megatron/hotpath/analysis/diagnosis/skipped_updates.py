@@ -67,18 +67,22 @@ def _longest_streak(marked: Mask) -> int:
 
 def _advice(run: Run, keeps_skipping: bool) -> str:
     setup = setup_of(run)
+    norm, scale = "`grad norm`", "`loss scale`"
+    if setup.other_loop:  # its log has other words
+        norm, scale = "the gradient norm", "the loss scale"
     if not setup.has("fp16"):
         return (
-            "See `grad norm` in the job's log at those steps. An optimizer skips an update if the "
+            f"See {norm} in the job's log at those steps. An optimizer skips an update if the "
             "gradients are not finite, or their norm is over its threshold."
         )
     if setup.has("loss_scale"):
         return sentences(setup, "The gradients overflow.", table.DYNAMIC_LOSS_SCALE, table.BF16)
     if not keeps_skipping:
         why = "The loss scale began too high, and each skip only halves it."
-        return sentences(setup, why, table.LOWER_LOSS_SCALE, table.BF16)
+        wait = "The skips end once it is low enough." if setup.other_loop else ""
+        return sentences(setup, why, wait, table.LOWER_LOSS_SCALE, table.BF16)
     why = (
-        "The gradients keep overflowing. If `loss scale` in the job's log keeps falling, the model "
+        f"The gradients keep overflowing. If {scale} in the job's log keeps falling, the model "
         "is diverging: lower the learning rate."
     )
     return sentences(setup, why, table.LONGER_SCALE_WINDOW, table.BF16)

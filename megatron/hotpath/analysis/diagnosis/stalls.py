@@ -90,12 +90,21 @@ def data_waits(model: StepModel, thresholds: Thresholds) -> Iterator[Candidate]:
         return
     others = "" if rows.all() else f", against {usual:,.1f} ms on the other ranks"
     steps = name_steps(run, max_over_ranks(lost) >= min(thresholds.steady, thresholds.burst))
-    advice = sentences(setup_of(run), table.MORE_WORKERS, "Keep heavy work out of the dataset.")
+    setup = setup_of(run)
+    advice = sentences(
+        setup,
+        table.MORE_WORKERS,
+        "Keep heavy work out of the dataset.",
+        # `hotpath storage` reads as Megatron's own datasets do, which another loop may not use.
+        "Check that the storage under the data can keep up."
+        if setup.other_loop
+        else "`hotpath storage` measures whether the storage under the data can keep up.",
+    )
     yield Candidate(
         "data_wait",
         ranks_of(run, rows),
         f"Batches came late {steps}. {name_rank(run, top)} spent "
         f"{run.per_step(fetch[top]):,.1f} ms per step fetching them{others}.",
-        f"{advice} `hotpath storage` measures whether the storage under the data can keep up.",
+        advice,
         Fix({"data": lost}),
     )

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from megatron.hotpath.analysis.failures import history
 from megatron.hotpath.analysis.failures.failure import Failure
-from megatron.hotpath.formats.advice import names, table
+from megatron.hotpath.formats.advice import names, other_loops, table
 from megatron.hotpath.formats.advice.remedy import sentences
 from megatron.hotpath.formats.advice.setup import Setup
 from megatron.hotpath.liveness.pulses import Job
@@ -62,6 +62,8 @@ def _missing_index(failure: Failure, job: Job, folder: str) -> Failure:
     heartbeat = job.heartbeats[failure.rank]
     on_bridge = heartbeat.failure and any("/megatron/bridge/" in f for f in heartbeat.failure.stack)
     setting = names.name("path_to_cache", "bridge" if on_bridge else "megatron_lm")
+    if heartbeat.loop:  # only Core's datasets have this cache, whichever loop builds them
+        setting = other_loops.CORE["path_to_cache"]
     first = job.heartbeats.get(0)
     if heartbeat.expects_index_cache or (
         first and first.failure and _MISSING_INDEX.search(first.failure.text)

@@ -4,6 +4,8 @@ import re
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from megatron.hotpath.analysis.failures import plan_command
 from megatron.hotpath.analysis.failures.failure import Failure, GpuCause, GpuFigures
 from megatron.hotpath.base.text import binary_size, counted
@@ -25,6 +27,10 @@ _MUCH_IN_GAPS_AT_FIRST = 0.15
 _MOSTLY_AT_REST = 0.75  # then activations have too little room, however few they are
 _LEAST_OUTSIDE_BYTES = 1 << 30
 _FIRST_STEPS = 2  # by the end of these, a job has allocated all that an ordinary step needs
+_BETWEEN_UPDATES = {
+    "outside": "The loop's work between two updates needs more than training leaves free.",
+    "offload": "The model or the optimizer does not fit beside what ran between two updates.",
+}
 
 _UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 _SIZE = rf"(\d+(?:\.\d+)?) ({'|'.join(_UNITS)})"
@@ -56,6 +62,8 @@ def explain(failure: Failure, job: Job) -> Failure:
 
     cause = _cause(state, past, heartbeat.steps_done)
     setup = replace(past.setup, on_gpu=True)
+    if setup.other_loop:  # `hotpath plan` cannot run it, even if it takes Megatron-LM's flags
+        state = msgspec.structs.replace(state, launch=None)
     if state.launch and not setup.known:  # the job ended before its first step
         setup = Setup.of_flags(state.launch.flags)
     why, what = _diagnosis(cause, state, past, failure, heartbeat.steps_done, setup)
@@ -64,9 +72,7 @@ def explain(failure: Failure, job: Job) -> Failure:
     if state.launch:
         what += f" {plan_command.introduction(state.launch, cause)}\n{command}"
     elif (
-        heartbeat.failure.gpu is None
-        and past.start
-        and "megatron-bridge" not in past.start.versions
+        heartbeat.failure.gpu is None and past.start and Setup.of(past.start).loop == "megatron_lm"
     ):
         what += f" {plan_command.without_flags(state, job.world_size)}"
     return replace(
@@ -227,6 +233,15 @@ def _too_large(
     less_state = f"use more tensor or pipeline parallelism, or {spread}"
     if (state.asked or 0) > state.total:
         why = "That one request is larger than the GPU."
+    elif failure.phase in _BETWEEN_UPDATES:
+        return _BETWEEN_UPDATES[failure.phase], (
+            "Give less of the GPU to what runs between updates, such as a rollout engine's cache, "
+            f"or move the optimizer off the GPU meanwhile. Or hold less: {less_state}."
+        )
+    elif failure.phase == Phase.EVALUATION.key and setup.other_loop:
+        return "A forward-only pass needs more than the job leaves free.", (
+            f"Give the forward-only passes smaller microbatches, or free memory: {less_state}."
+        )
     elif failure.phase == memory.LOADING:
         why = "The model fits, but loading the checkpoint needs more."
     elif failure.phase == Phase.CHECKPOINT.key:

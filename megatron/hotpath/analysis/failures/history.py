@@ -43,9 +43,10 @@ def _failed_attempt(job: Job, rank: int, steps: range) -> RankAttempt | None:
 
 
 def setup(job: Job) -> Setup:
-    """Return the failed attempt's setup, which is not known if rank 0 left no record of it."""
+    """Return the failed attempt's setup, which has only the loop if rank 0 left no record."""
     first = _failed_attempt(job, 0, range(0))
-    return Setup.of(first.start) if first else Setup()
+    loop = next((each.loop for each in job.heartbeats.values() if each.loop), "")
+    return Setup.of(first.start) if first else Setup(other_loop=loop)
 
 
 def read(job: Job, rank: int) -> History:

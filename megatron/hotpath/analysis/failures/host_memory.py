@@ -134,6 +134,11 @@ def _advice(failure: Failure, sample: HostMemory | None, past: "History", sign: 
             f"A checkpoint passes through host memory, on all of a node's ranks at once. {more}, "
             "or spread the model and the optimizer over more nodes."
         )
+    if failure.phase == "offload":
+        return (
+            f"Offloading copies the state of all of a node's ranks to its host memory. {more}, "
+            "offload less, or spread the model and the optimizer over more nodes."
+        )
     if sample and 0 < _SUDDEN * past.host_bytes < sample.own + sample.workers:
         return (
             f"It used only {binary_size(past.host_bytes)} in step {past.last_step}, so look at "

@@ -42,6 +42,8 @@ def of_the_ending(job: Job) -> Failure | None:
     heartbeats = job.heartbeats.values()
     if any(each.failure and not each.failure.stack for each in heartbeats):  # the value was finite
         return None
+    if any(each.loop for each in heartbeats):  # another loop has its own exit codes
+        return None
     codes = {each.exit_code for each in heartbeats}
     if nan.CAME_BACK_CODE in codes:
         how = "It came back in a rerun, so Megatron saved a checkpoint and left with exit code 16."
@@ -72,4 +74,6 @@ def of_a_raised_check(failure: Failure, job: Job) -> Failure:
     advice = nan_account.RESUME_TO_TELL
     if failure.phase == Phase.EVALUATION.key:
         advice = "Look at the validation data, and at whether the last update spoiled the weights."
+        if any(each.loop for each in job.heartbeats.values()):  # RL scores its rollouts that way
+            advice = advice.replace("the validation data", "the data of that forward-only pass")
     return replace(failure, advice=advice)

@@ -98,7 +98,7 @@ class PipelineAnalysis:
             return None
         twice = self.schedule._replace(microbatches=2 * self.schedule.microbatches)
         ms = np.concatenate([self._by_chunk()] * 2, axis=2).reshape(2, -1, *self.ms.shape[2:])
-        batch_size = self._setup.name("global_batch_size")
+        batch_size = self._setup.name("global_batch_size") or "the batch's size"
         how = f"{twice.microbatches} microbatches, by doubling {batch_size}"
         return Prediction("microbatches", now - self._step_ms(twice, ms) / 2, how)
 

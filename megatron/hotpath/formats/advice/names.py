@@ -1,15 +1,17 @@
 """The name that each training loop has for a setting that advice names.
 
 A setting is known by Megatron Core's name for it. A name in capitals is an environment variable,
-and `patch NAME` is one of our patches. Those two are the same in every loop.
+and `patch NAME` is one of our patches. This file has Megatron-LM's and Bridge's names, and
+`other_loops` has the rest.
 """
 
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
+from megatron.hotpath.formats.advice import other_loops
 from megatron.hotpath.formats.record import Setting
 
-type LoopName = Literal["megatron_lm", "bridge"]
+type LoopName = Literal["megatron_lm", "bridge", "swift", "verl", "core"]
 type Changes = Mapping[str, Setting]  # None takes a setting or a variable away
 
 PATCH = "patch "  # as in the record's settings
@@ -74,10 +76,19 @@ def in_args(setting: str) -> str:
 
 
 def name(setting: str, loop: LoopName) -> str:
-    """Return what a user of `loop` calls a setting, a variable or a patch."""
+    """Return what a user of `loop` calls a setting, a variable or a patch, or else ""."""
+    if loop in other_loops.NAMES:
+        return _in_another_loop(setting, loop)
     if setting.startswith(PATCH):
         return f"--hotpath-enable {setting.removeprefix(PATCH)}"
     return setting if setting.isupper() else str(getattr(NAMES[setting], loop))
+
+
+def _in_another_loop(setting: str, loop: LoopName) -> str:
+    if setting.startswith(PATCH):  # only a variable reaches the workers that Ray starts
+        patch = setting.removeprefix(PATCH)
+        return "" if patch in other_loops.IDLE_PATCHES else f"HOTPATH_ENABLE={patch}"
+    return setting if setting.isupper() else other_loops.NAMES[loop].get(setting, "")
 
 
 def spell(setting: str, value: Setting, loop: LoopName) -> str:
@@ -87,6 +98,8 @@ def spell(setting: str, value: Setting, loop: LoopName) -> str:
         return called
     if setting.isupper():
         return f"{called}={value}"
+    if loop in other_loops.NAMES:
+        return other_loops.with_value(called, value, loop)
     if loop == "bridge":
         return f"{called}={value!r}"
     return called if value is True else f"{called} {value}"

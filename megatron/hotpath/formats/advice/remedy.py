@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from megatron.hotpath.formats.advice import names
+from megatron.hotpath.formats.advice import names, other_loops
 from megatron.hotpath.formats.advice.names import Changes
 from megatron.hotpath.formats.advice.setup import Memory, Setup
 
@@ -30,6 +30,13 @@ class Remedy:
     # The words for a job whose settings are not known, with the condition that we could not check.
     # Without them, such a job does not get the remedy.
     unchecked: str = ""
+    # The rest is for loops other than Megatron-LM's and Bridge's. The words where `applies` or
+    # `conflicts` reads what such a loop does not record. They state the conditions instead.
+    unrecorded: str = ""
+    # The words for a loop that has no name for a setting. Without them, it does not get the remedy.
+    plain: str = ""
+    # What to append about the loop's own part, which no record shows.
+    proviso: Callable[[Setup], str] = lambda setup: ""
 
     def changes_for(self, setup: Setup) -> Changes:
         """Return the changes that this job has not made yet."""
@@ -43,7 +50,14 @@ class Remedy:
             or (setup.has(setting) if value is None else setup.get(setting) != value)
         }
 
+    def _has_names(self, setup: Setup) -> bool:
+        return not setup.other_loop or all(map(setup.name, self.changes_for(setup)))
+
     def _is_allowed(self, setup: Setup) -> bool:
+        if not (self._has_names(setup) or self.plain):
+            return False
+        if setup.other_loop and self.unrecorded:
+            return bool(self.changes_for(setup))
         if not setup.known:
             return bool(self.unchecked)
         return (
@@ -61,14 +75,19 @@ class Remedy:
     def spelled(self, setup: Setup) -> str:
         """Return the settings to add, with their values, as this job's user writes them."""
         changes = self.changes_for(setup).items()
-        joint = ", " if setup.loop == "bridge" else " "
-        return joint.join(names.spell(*each, setup.loop) for each in changes if each[1] is not None)
+        joint = ", " if setup.loop in ("bridge", "core") else " "
+        spelled = (names.spell(*each, setup.loop) for each in changes if each[1] is not None)
+        return _for_rl_too(joint.join(spelled))
 
     def worded(self, setup: Setup) -> str:
         """Return the remedy's words for this job, or "" if it does not fit."""
         if not self.fits(setup):
             return ""
+        if not self._has_names(setup):
+            return self.plain
         words = self.words if setup.known else self.unchecked
+        if setup.other_loop and self.unrecorded:
+            words = self.unrecorded
         words = words if isinstance(words, str) else words(setup)
         changes = self.changes_for(setup)
         added = " and ".join(setup.name(each) for each in changes if changes[each] is not None)
@@ -77,7 +96,13 @@ class Remedy:
             added += f" in place of {unset}"
         spelled = self.spelled(setup) + (f" in place of {unset}" if unset else "")
         drops = "".join(f", and without {flag} if the job has it" for flag in self.drops(setup))
-        return words.format(set=spelled, names=added, unset=unset) + drops
+        proviso = self.proviso(setup) if setup.other_loop else ""
+        return words.format(set=spelled, names=_for_rl_too(added), unset=unset) + drops + proviso
+
+
+def _for_rl_too(options: str) -> str:
+    """Add where verl's RL keeps the options that its fine-tuning keeps under `engine`."""
+    return options + other_loops.ENGINE_IN_RL if "engine." in options else options
 
 
 def sentences(setup: Setup, *parts: Remedy | str) -> str:
@@ -93,7 +118,10 @@ def sentences(setup: Setup, *parts: Remedy | str) -> str:
             found.append(f"{words[0].upper()}{words[1:]}.")
         elif part.lacks_room(setup):
             found.append(part.no_room)
-    return " ".join(dict.fromkeys(filter(None, found)))
+    first, note, rest = " ".join(dict.fromkeys(filter(None, found))).partition(
+        other_loops.ENGINE_IN_RL
+    )
+    return first + note + rest.replace(note, "")  # once is enough
 
 
 def either(setup: Setup, *parts: Remedy | str) -> str:

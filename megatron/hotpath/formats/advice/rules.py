@@ -73,9 +73,21 @@ def refuses_overlap(setup: Setup) -> bool:
 def overlaps(setup: Setup) -> Changes:
     """Overlap the reduction of gradients, and the gather of parameters where there is one."""
     gathers = setup.has("use_distributed_optimizer") and not setup.has("save_params_interval")
-    if gathers or not setup.known:
+    # The gather is safe only in a loop that waits for it before it saves or exports the weights.
+    if (gathers or not setup.known) and setup.name("overlap_param_gather"):
         return {"overlap_grad_reduce": True, "overlap_param_gather": True}
     return {"overlap_grad_reduce": True}
+
+
+def lacks_cores_ddp(setup: Setup) -> bool:
+    return bool(setup.other_loop) and "overlap_grad_reduce" not in setup.settings
+
+
+def what_overlap_needs(setup: Setup) -> str:
+    if setup.loop == "core":
+        return ", if the loop runs all microbatches but the last under the model's `no_sync`"
+    # Muon may refuse the overlap. A job with the distributed optimizer does not use Muon.
+    return "" if setup.has("use_distributed_optimizer") else ", unless the optimizer is Muon"
 
 
 def needs_one_connection(setup: Setup) -> bool:
@@ -175,6 +187,12 @@ def expandable_segments(setup: Setup) -> Changes:
     return changes
 
 
+def what_distributing_needs(setup: Setup) -> str:
+    if setup.loop == "core":
+        return " and the same in the `OptimizerConfig`, if the optimizer is Core's Adam"
+    return ", if the optimizer is Adam"
+
+
 def overrides_recomputation(setup: Setup) -> list[str]:
     """Return the flag that would make the recomputation selective again, if the job may have it."""
     may = setup.get("recompute_granularity") == "selective" or setup.has("recompute_activations")
@@ -220,13 +238,25 @@ def balancing_loss(setup: Setup) -> Changes:
 
 
 def background_saves(setup: Setup) -> Changes:
+    if setup.loop == "swift":  # it chooses the strategy itself
+        return {"async_save": True}
     changes: dict[str, Setting] = {"async_save": True, "use_persistent_ckpt_worker": True}
     if (0, 17) <= setup.core <= (0, 19):  # the other strategy needs a package
         changes["async_strategy"] = "mcore"
     return changes
 
 
+def what_bf16_needs(setup: Setup) -> str:
+    if setup.loop == "core":
+        return ". The parameters' dtype and the `OptimizerConfig` must match"
+    return ""
+
+
 def bf16(setup: Setup) -> Changes:
     if setup.loop == "bridge":
         return {"mixed_precision": "bf16_mixed"}
+    if setup.loop == "verl":
+        return {"dtype": "bfloat16"}
+    if setup.other_loop:
+        return {"bf16": True, "fp16": False}
     return {"bf16": True, "fp16": None, "loss_scale": None}

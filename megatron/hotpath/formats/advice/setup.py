@@ -20,6 +20,8 @@ class Setup:
     settings: Mapping[str, Setting] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
     versions: Mapping[str, str] = field(default_factory=dict)
+    # The start line's `loop`. If it is set, the settings are only the model's and DDP's configs.
+    other_loop: str = ""
     gpu: str = ""  # its name
     on_gpu: bool = True
     world_size: int = 1
@@ -36,7 +38,7 @@ class Setup:
         """Return the setup in a start line. Only rank 0's line has the settings."""
         fields = "settings environment versions gpu world_size stages chunks".split()
         found: dict[str, Any] = {name: getattr(start, name) for name in fields}
-        return cls(**{**found, "on_gpu": bool(start.gpu), **more})
+        return cls(**{**found, "on_gpu": bool(start.gpu), "other_loop": start.loop, **more})
 
     @classmethod
     def of_flags(cls, words: Sequence[str], **more: Any) -> "Setup":
@@ -55,6 +57,11 @@ class Setup:
 
     @property
     def loop(self) -> names.LoopName:
+        """The loop whose names the advice uses."""
+        if self.other_loop == "swift":
+            return "swift"
+        if self.other_loop:
+            return "verl" if self.other_loop == "verl" else "core"
         return "bridge" if "megatron-bridge" in self.versions else "megatron_lm"
 
     @property

@@ -26,6 +26,10 @@ def layers_by_stage(setup: Setup) -> list[int]:
 
 
 def chunks_halve(setup: Setup) -> bool:
+    """Return whether the layers divide, and the microbatches if the batch's size was recorded.
+
+    The replay checks the microbatches of the steps themselves, before the change is advised.
+    """
     divide = all(layers % (2 * setup.chunks) == 0 for layers in layers_by_stage(setup))
     return setup.stages > 1 and divide and setup.microbatches % setup.stages == 0
 
@@ -33,9 +37,16 @@ def chunks_halve(setup: Setup) -> bool:
 def twice_the_chunks(setup: Setup) -> Changes:
     if setup.has(_LAYERS_PER_CHUNK):  # Megatron-LM takes only one of the two flags
         return {_LAYERS_PER_CHUNK: setup.size(_LAYERS_PER_CHUNK) // 2}
-    if setup.loop == "bridge":  # two stages cannot batch their transfers
+    # Two stages cannot batch their transfers. Megatron-LM and verl see to that themselves.
+    if setup.loop not in ("megatron_lm", "verl"):
         return {_CHUNKS: 2 * setup.chunks, "overlap_p2p_comm": True, "batch_p2p_comm": False}
     return {_CHUNKS: 2 * setup.chunks}
+
+
+def what_chunks_need(setup: Setup) -> str:
+    # Core's config turns a layout into an object, which the record may leave out.
+    chunks = " and the loop can build a model chunk for each" if setup.loop == "core" else ""
+    return f", if the job has no pipeline layout{chunks}"
 
 
 def refuses_chunks(setup: Setup) -> list[str]:
@@ -55,6 +66,11 @@ def slow_stage_has_a_layer_to_spare(setup: Setup) -> bool:
     stage, layers = setup.slow_stage, _real_layers(setup)
     is_sane = 0 <= min(layers) <= max(layers) < _MOST_LAYERS
     return is_sane and stage is not None and stage < len(layers) and layers[stage] > 1
+
+
+def or_in_the_layout(setup: Setup) -> str:
+    names_it = "pipeline_model_parallel_layout" in one_layer_fewer(setup)
+    return "" if names_it else ", or in the job's pipeline layout if it has one"
 
 
 def one_layer_fewer(setup: Setup) -> Changes:

@@ -30,14 +30,20 @@ OVERLAP = Remedy(
     "overlap the data-parallel transfers with {set}",
     rules.overlaps,
     applies=[rules.shares_gradients],
-    conflicts=[fsdp, rules.refuses_overlap],
+    conflicts=[fsdp, rules.refuses_overlap, rules.lacks_cores_ddp],
     unchecked="if they are off, and the optimizer is distributed, use {set}",
+    proviso=rules.what_overlap_needs,
+)
+_RAISE_THE_BATCH = (
+    "raise {names}, if the training recipe allows it, for more microbatches in a step"
 )
 LARGER_BATCH = Remedy(
-    "raise {names}, if the training recipe allows it, for more microbatches in a step",
+    _RAISE_THE_BATCH,
     _times(2, "global_batch_size"),
     conflicts=[rules.batch_varies],
-    unchecked="raise {names}, if the training recipe allows it, for more microbatches in a step",
+    unchecked=_RAISE_THE_BATCH,
+    unrecorded=_RAISE_THE_BATCH,
+    plain=_RAISE_THE_BATCH.format(names="the batch's size"),
 )
 NCCL_LOG = Remedy(
     "check the network: with {set}, NCCL prints which links it uses",
@@ -76,6 +82,8 @@ LARGER_MICROBATCH = Remedy(
     conflicts=[rules.one_packed_sample_only, rules.batch_varies],
     takes="activations",
     unchecked="if memory allows, a larger {names} gives each kernel more work",
+    unrecorded="if a step has several microbatches, a larger {names} gives each kernel more work",
+    plain="if a step has several microbatches, fewer and larger ones give each kernel more work",
 )
 
 # GPU memory.
@@ -86,12 +94,15 @@ EXPANDABLE_SEGMENTS = Remedy(
     conflicts=[rules.expandable, rules.cudas_allocator, has("nccl_ub")],
     unchecked="add {set} to the environment, if it is not there (Transformer Engine's CUDA graphs "
     "then need NCCL_GRAPH_REGISTER=0)",
+    proviso=lambda setup: ", unless a rollout engine on the same GPUs refuses that",
 )
 SMALLER_MICROBATCH = Remedy(
     "use a smaller {names}",
     {"micro_batch_size": 1},
     applies=[over("micro_batch_size", 1)],
     unchecked="use smaller microbatches",
+    unrecorded="use a smaller {names} if a microbatch has several samples",
+    plain="use smaller microbatches if they have several samples",
 )
 RECOMPUTATION = Remedy(
     "recompute the layers with {set}",
@@ -106,8 +117,9 @@ RECOMPUTATION = Remedy(
 DISTRIBUTED_OPTIMIZER = Remedy(
     "spread the optimizer's state over several data-parallel ranks with {set}",
     {"use_distributed_optimizer": True},
-    conflicts=[fsdp, rules.other_optimizer, has("freeze_all_layers")],
+    conflicts=[fsdp, rules.other_optimizer, has("freeze_all_layers"), rules.lacks_cores_ddp],
     unchecked="use a distributed optimizer on more GPUs",
+    proviso=lambda setup: rules.what_distributing_needs(setup) if setup.known else "",
 )
 KEEP_THE_CACHE = Remedy(
     "use {set}",
@@ -126,6 +138,7 @@ VIRTUAL_STAGES = Remedy(
     takes="gpu",
     no_room="The GPUs have no room for more virtual stages.",
     unchecked="use more virtual stages, if they divide each stage's layers",
+    proviso=stages.what_chunks_need,
 )
 FEWER_LAYERS = Remedy(
     "give that stage fewer layers with {names}",
@@ -133,6 +146,7 @@ FEWER_LAYERS = Remedy(
     applies=[stages.slow_stage_has_a_layer_to_spare],
     conflicts=[stages.laid_out_by_hand],
     unchecked="give that stage fewer layers with {names}",
+    proviso=stages.or_in_the_layout,
 )
 PIPELINE_WAITS = Remedy(
     "{set} removes that, but has not run on real GPUs",
@@ -187,6 +201,7 @@ PADDED_EXPERTS = Remedy(
     conflicts=[*EXPERT_CAPACITY.conflicts, has("batch_invariant_mode")],
     unchecked="unless the router uses Sinkhorn or quantiles, {set} drops each expert's tokens over "
     "its capacity, which changes the loss, and computes on padding",
+    proviso=lambda setup: ". It needs the same number of tokens in every rank's microbatch",
 )
 RANK_CAPACITY = Remedy(
     "use {set}, which repeats a step that overflows",
@@ -213,6 +228,7 @@ BF16 = Remedy(
     rules.bf16,
     applies=[has("fp16")],
     conflicts=[rules.before_ampere, has("fp16_lm_cross_entropy")],
+    proviso=rules.what_bf16_needs,
 )
 LOWER_LOSS_SCALE = Remedy(
     lambda setup: (
@@ -226,6 +242,7 @@ LOWER_LOSS_SCALE = Remedy(
     {"initial_loss_scale": 65536},
     applies=[has("fp16"), over("initial_loss_scale", 65536)],
     conflicts=[has("loss_scale")],
+    unrecorded="if Core's optimizer scales the loss, start lower, as with {set}",
 )
 DYNAMIC_LOSS_SCALE = Remedy(
     "leave out {unset}, so that the loss scale can adapt",
@@ -237,6 +254,7 @@ LONGER_SCALE_WINDOW = Remedy(
     _times(2, "loss_scale_window"),
     applies=[has("fp16")],
     conflicts=[has("loss_scale")],
+    unrecorded="if Core's optimizer scales the loss, and the scale goes up and down, raise {names}",
 )
 
 # Start-up and errors.
@@ -261,12 +279,15 @@ MORE_WORKERS = Remedy(
     takes="host",
     no_room="The host has no memory for more loader workers.",
     unchecked="raise {names}",
+    plain="if the loader has workers, give it more",
 )
 FEWER_WORKERS = Remedy(
     "lower {names}",
     {"num_workers": 1},
     applies=[over("num_workers", 1)],
     unchecked="use fewer loader workers",
+    unrecorded="lower {names} if it is above 1",
+    plain="use fewer loader workers if there are several",
 )
 SHARED_CACHE = Remedy(
     "point {names} at a folder that every node can read",
@@ -287,6 +308,8 @@ SAVE_LESS_OFTEN = Remedy(
     _times(2, "save_interval"),
     applies=[has("save_interval")],
     unchecked="use a longer {names}",
+    unrecorded="use a longer {names}",
+    plain="save less often",
 )
 ASYNC_SAVE = Remedy(
     lambda setup: (
@@ -303,6 +326,9 @@ ASYNC_SAVE = Remedy(
     no_room="The host has no memory for the copy that an asynchronous save keeps.",
     unchecked="a job on GPUs that does not yet save in the background can add {set} (from Core "
     "0.17 that needs nvidia-resiliency-ext 0.6)",
+    # Of the other loops, only ms-swift has the option.
+    unrecorded="if it is off, {set} writes Megatron's checkpoint in the background, though not the "
+    "safetensors. It does not work with FSDP or --save_total_limit",
 )
 LOG_LESS_OFTEN = Remedy("raise {names}", _times(10, "log_interval"), unchecked="raise {names}")
 FEWER_SCALARS = Remedy(
@@ -320,4 +346,7 @@ MANUAL_GC = Remedy(
     {"manual_gc": True, "manual_gc_interval": 100},
     conflicts=[has("manual_gc"), equals("patch steady-gc", "applied"), STEADY_GC.fits],
     unchecked="without hotpath, use {set}",
+    unrecorded="if it is off, use {set}, so that all ranks collect in the same step",
+    plain="if the loop does not do so yet, call gc.disable() once, and gc.collect() on all ranks "
+    "every 100 steps, so that they pause together",
 )

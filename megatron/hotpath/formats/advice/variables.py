@@ -1,6 +1,7 @@
 """The variables that stop overlap or slow communication, as remedies that unset them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from megatron.hotpath.formats.advice import rules
 from megatron.hotpath.formats.advice.names import Changes
@@ -52,6 +53,10 @@ ONE_CONNECTION = _unset(
     "Blackwell",
     conflicts=[rules.needs_one_connection],
     CUDA_DEVICE_MAX_CONNECTIONS=["1"],
+)
+ONE_CONNECTION = replace(
+    ONE_CONNECTION,
+    proviso=lambda setup: ". If the framework sets it by default, set it to 8 instead",
 )
 TIMED_COLLECTIVES = _unset(
     "with the single queue that this job needs, the events that time a collective end all overlap",

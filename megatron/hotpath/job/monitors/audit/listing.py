@@ -3,6 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from megatron.hotpath.base.text import counted, name_numbers, one_line
@@ -15,6 +16,7 @@ _DEPTH_IN_BACKGROUND = 4
 
 type TallyByRank = dict[int, Tally]
 type SitesByRank = Mapping[int, Mapping[Site, Tally]]
+type Explainer = Callable[[Site], str | None]
 
 
 class RankAudit(NamedTuple):
@@ -32,9 +34,17 @@ class RankAudit(NamedTuple):
 
 
 def lines(
-    audits: Mapping[int, RankAudit], steps: range, states: Mapping[str, str], gpu: bool
+    audits: Mapping[int, RankAudit],
+    steps: range,
+    states: Mapping[str, str],
+    gpu: bool,
+    loop: str = "",
 ) -> Iterator[str]:
-    """Yield the audit's lines. `states` maps each patch's name to its state in this run."""
+    """Yield the audit's lines.
+
+    `states` maps each patch's name to its state in this run, and `loop` is as in the start line.
+    """
+    why = partial(_explain, states=states, loop=loop)
     yield (
         f"audit of {name_numbers('step', steps)} on {name_numbers('rank', audits)}. "
         "Counts and times are totals of these steps, on the rank with the most."
@@ -44,13 +54,13 @@ def lines(
     silent = [rank for rank, audit in audits.items() if audit.workers.silent]
     files = "file calls" + (", without the loader's" if silent or any(in_workers.values()) else "")
     waits = "host waits" if gpu else "host waits that a GPU would have"
-    yield from _section(files, ranks, states, lambda s: s.cause == "file_io" and not s.background)
-    yield from _section(waits, ranks, states, lambda s: s.cause != "file_io" and not s.background)
+    yield from _section(files, ranks, why, lambda s: s.cause == "file_io" and not s.background)
+    yield from _section(waits, ranks, why, lambda s: s.cause != "file_io" and not s.background)
     if any(audit.workers.workers > audit.workers.silent for audit in audits.values()):
         heading = "in loader workers, holding up the step if they fall behind"
-        yield from _section(heading, in_workers, states, lambda site: True)
+        yield from _section(heading, in_workers, why, lambda site: True)
     heading = "on other threads, not holding up the step"
-    yield from _section(heading, ranks, states, lambda site: site.background)
+    yield from _section(heading, ranks, why, lambda site: site.background)
     if ours := max(audit.calls_on_our_threads for audit in audits.values()):
         yield f"Not listed: {counted(ours, 'call')} on hotpath's own background threads."
     if silent:
@@ -62,7 +72,7 @@ def lines(
 
 
 def _section(
-    heading: str, ranks: SitesByRank, states: Mapping[str, str], chosen: Callable[[Site], bool]
+    heading: str, ranks: SitesByRank, why: Explainer, chosen: Callable[[Site], bool]
 ) -> Iterator[str]:
     sites: dict[Site, TallyByRank] = defaultdict(dict)
     for rank, seen in ranks.items():
@@ -71,14 +81,14 @@ def _section(
     count = max(sum(seen[s].count for s in sites if s in seen) for seen in ranks.values())
     yield f"{heading}: {count or 'none'}"
     for site in sorted(sites, key=lambda site: -_seconds(sites[site])):
-        yield from map(one_line, _describe(site, sites[site], states))
+        yield from map(one_line, _describe(site, sites[site], why(site)))
 
 
 def _seconds(by_rank: TallyByRank) -> float:
     return max(tally.seconds for tally in by_rank.values())
 
 
-def _describe(site: Site, by_rank: TallyByRank, states: Mapping[str, str]) -> Iterator[str]:
+def _describe(site: Site, by_rank: TallyByRank, why: str | None) -> Iterator[str]:
     facts = [
         f"{site.call} x{max(tally.count for tally in by_rank.values())}",
         f"{_seconds(by_rank) * 1000:.3f} ms",
@@ -90,7 +100,7 @@ def _describe(site: Site, by_rank: TallyByRank, states: Mapping[str, str]) -> It
     if paths := list(dict.fromkeys(path for tally in by_rank.values() for path in tally.paths)):
         more = " and others" if len(paths) > MAX_PATHS else ""
         yield f"    path: {', '.join(paths[:MAX_PATHS])}{more}"
-    if why := _explain(site, states):
+    if why:
         yield f"    {why}"
     stack = frames.without_our_wrappers([_show(frame) for frame in site.stack])
     for frame in stack[-(_DEPTH_IN_BACKGROUND if site.background else _DEPTH) :]:
@@ -102,11 +112,12 @@ def _show(frame: Frame) -> str:
     return place + frame.function
 
 
-def _explain(site: Site, states: Mapping[str, str]) -> str | None:
+def _explain(site: Site, states: Mapping[str, str], loop: str) -> str | None:
     """Return what a known site is for and what would remove it, or None for any other site."""
     if site.reason:
         return site.reason
-    known = known_sites.explain([(frame.file, frame.function) for frame in site.stack], site.cause)
+    stack = [(frame.file, frame.function) for frame in site.stack]
+    known = known_sites.explain(stack, site.cause, loop)
     if known is None:
         return None
     if known.patch is None:
