@@ -35,10 +35,10 @@ def look(folder):
     if (directory := pulses.find(folder / "run")) is None:
         return {"state": None}
     try:
-        job = pulses.read(directory)
+        result = hangs.of_directory(directory).result
     except pulses.UsageError:  # the first file is there, and still empty
         return {"state": None}
-    document = status.describe(hangs.of_job(job))
+    document = status.describe(result)
     return json.loads(json.dumps(to_json(document)))
 
 

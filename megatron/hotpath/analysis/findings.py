@@ -26,6 +26,7 @@ Cause = Literal[
     "recompile",
     "expert_imbalance",
     "slow_start",
+    "between_updates",
     "hang",
     "unexplained",
 ]

@@ -1,7 +1,7 @@
 """Everything that `hotpath status` concludes, from heartbeats or from flight-recorder dumps."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -9,8 +9,9 @@ from megatron.hotpath.analysis.failures import explain
 from megatron.hotpath.analysis.failures.failure import Failure
 from megatron.hotpath.analysis.findings import Finding
 from megatron.hotpath.analysis.sources.flight_recorder import Dumps
+from megatron.hotpath.analysis.sources.record_tail import read_tail
 from megatron.hotpath.formats import frames, record
-from megatron.hotpath.liveness import verdict
+from megatron.hotpath.liveness import pulses, verdict
 from megatron.hotpath.liveness.blame import RankState, blame
 from megatron.hotpath.liveness.culprits import (
     Culprit,
@@ -41,9 +42,40 @@ class StatusResult:
     failure: Failure | None = None
 
 
+class JobResult(NamedTuple):
+    job: Job
+    result: StatusResult
+
+
+def of_directory(directory: Path) -> JobResult:
+    """Return the job in a --hotpath-dir. Of several, return the one that most needs attention."""
+    found = [JobResult(job, of_job(job)) for job in pulses.read_all(directory)]
+    job, result = max(found, key=lambda each: _urgency(each.result))
+    others = [
+        f"Another job shares this --hotpath-dir, in {other.directory}. {other.status.headline}"
+        for _, other in found
+        if other is not result
+    ]
+    return JobResult(job, replace(result, warnings=[*result.warnings, *others]))
+
+
+def _urgency(result: StatusResult) -> tuple[bool, ...]:
+    state, has_trained = result.status.state, result.status.step is not None
+    has_failed = bool(result.failure and (has_trained or result.status.culprits))
+    return state == "hung", has_failed, state == "stalled", state == "running", has_trained
+
+
+def _last_recorded_step(job: Job) -> int:
+    rank = min(job.heartbeats)
+    tail = read_tail(job.directory / record.file_name(rank), job.heartbeats[rank].started, 1)
+    return tail.steps[-1].step if tail and tail.steps else 0
+
+
 def of_job(job: Job) -> StatusResult:
     """Return the status of a job from its watchdog's files."""
     status = verdict.of(job)
+    if status.ended_by_ray:  # its last heartbeat may be many steps old
+        status.step = max(status.step or 0, _last_recorded_step(job)) or None
     failure = explain.of_job(job, status)
     locations = {rank: Location(h.phase, tuple(h.stack)) for rank, h in job.heartbeats.items()}
     return StatusResult(
@@ -106,7 +138,8 @@ def _follow_up(job: Job, status: JobStatus, failure: Failure | None) -> FollowUp
         live_culprits = (each.rank for each in status.culprits if each.rank in job.alive)
         return FollowUp("capture_stacks", next(live_culprits, None))
     # The first step only warms up, so a report adds nothing until a step time is known.
-    if job.step_seconds and (job.directory / record.file_name(min(job.heartbeats))).is_file():
+    is_known = job.step_seconds or status.ended_by_ray
+    if is_known and (job.directory / record.file_name(min(job.heartbeats))).is_file():
         return FollowUp("report")
     if can_answer:
         return FollowUp("capture_stacks")

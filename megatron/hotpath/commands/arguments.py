@@ -13,6 +13,14 @@ def add_steps(parser: argparse.ArgumentParser, meaning: str) -> None:
     parser.add_argument("--steps", metavar="A-B", type=_window, help=meaning)
 
 
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model",
+        metavar="NAME",
+        help="of a job that trains several models, the one to look at, such as critic or model-2",
+    )
+
+
 def _window(text: str) -> range:
     if not (steps := parse_steps(text)):
         raise argparse.ArgumentTypeError(f"expected first and last step, as in 100-200: {text!r}")

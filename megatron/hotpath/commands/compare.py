@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from megatron.hotpath.analysis.results.compare import compare
-from megatron.hotpath.analysis.sources.records.reader import load_run, record_files, within_memory
+from megatron.hotpath.analysis.sources.records import models
+from megatron.hotpath.analysis.sources.records.reader import record_files, within_memory
 from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.base.errors import EXIT_CHECK_FAILED, UsageError
 from megatron.hotpath.commands import arguments
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("b", metavar="B", type=Path, help="the run to compare with the baseline")
     arguments.add_steps(parser, "of a recorded run, look at these steps only")
+    arguments.add_model(parser)
     parser.add_argument(
         "--fail-over",
         metavar="PERCENT",
@@ -31,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     with within_memory():
-        result = compare(_load(args.a, args.steps), _load(args.b, args.steps), args.fail_over)
+        result = compare(_load(args.a, args), _load(args.b, args), args.fail_over)
     show(describe(result, args.a, args.b), as_json=args.json)
     if result.gate and not result.gate.passed:
         why = f"over the limit of {args.fail_over:g}%. {step_sentence(result.step)}"
@@ -40,13 +42,18 @@ def main(args: argparse.Namespace) -> int:
     return 0
 
 
-def _load(path: Path, window: range | None) -> Run:
+def _load(path: Path, args: argparse.Namespace) -> Run:
     """Read the step record at `path`, or else the traces there."""
     if not path.exists():
         raise UsageError(f"{path} does not exist")
     if record_files(path):
+        name, run, others = models.choose(path, args.steps, None, args.model)
+        unseen = [
+            f"These are the steps of `{name}`. To compare those of `{other}`, add --model {other}."
+            for other in list(others)[: not args.model]
+        ]
         # A comparison replays nothing, so free the times of the passes before the next run loads.
-        return replace(load_run(path, window), batches=())
+        return replace(run, batches=(), warnings=[*run.warnings, *unseen])
     # Imported here so that comparing two records does not pay for the trace reader's imports.
     from megatron.hotpath.analysis.sources.traces.host_run import load_host_run
 

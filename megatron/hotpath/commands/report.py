@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--peak-tflops", metavar="N", type=float, help="one GPU's peak without sparsity, for MFU"
     )
     parser.add_argument("--html", metavar="FILE", type=Path, help="also write one HTML page")
+    arguments.add_model(parser)
     arguments.add_fail_on(parser)
 
 
@@ -32,7 +33,9 @@ def main(args: argparse.Namespace) -> int:
     if args.peak_tflops is not None and not 0 < args.peak_tflops < math.inf:
         raise UsageError("--peak-tflops must be above 0")
     with within_memory():
-        result = analyze_record(args.directory, args.steps, args.attempt, args.peak_tflops, failing)
-        document = describe(result, Options(args.html, args.steps, args.attempt))
+        result = analyze_record(
+            args.directory, args.steps, args.attempt, args.peak_tflops, failing, args.model
+        )
+        document = describe(result, Options(args.html, args.steps, args.attempt, args.model))
         show(document, as_json=args.json, html=args.html)
     return arguments.exit_code(args, result.findings)

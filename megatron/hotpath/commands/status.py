@@ -60,9 +60,9 @@ def main(args: argparse.Namespace) -> int:
     if directory and args.follow:
         result = _follow(directory, args)
     else:
-        job = pulses.read(directory) if directory else None
-        result = hangs.of_job(job) if job else _of_dumps(path)
+        job, result = hangs.of_directory(directory) if directory else (None, _of_dumps(path))
         if args.prometheus:
+            result = dataclasses.replace(result, directory=directory or path)  # a steady label
             # The format is UTF-8, whatever the locale that cron gives us.
             sys.stdout.buffer.write(prometheus.as_text(job_metrics(result, job)).encode())
         else:
@@ -83,10 +83,10 @@ def _follow(directory: Path, args: argparse.Namespace) -> hangs.StatusResult:
     """Print the status until the job ends or reaches a --fail-on state. Return the last status."""
     findings, analysed_at = None, 0.0
     while True:
-        result = hangs.of_job(pulses.read(directory))
+        result = hangs.of_directory(directory).result
         if result.status.state == "running":
             if time.monotonic() - analysed_at > _FINDINGS_SECONDS:
-                findings = _latest_findings(directory, result.status.step or 0)
+                findings = _latest_findings(result.directory, result.status.step or 0)
                 analysed_at = analysed_at if findings is None else time.monotonic()
             result = dataclasses.replace(result, findings=findings)
         document = describe(result)

@@ -20,7 +20,7 @@ _faults: dict[str, list[str]] = {}
 
 def print_changes() -> None:
     """Print each patch that is newly skipped or only partly applied, and a new loop's totals."""
-    statuses, loop = current.statuses(), current.engine and current.engine.loop
+    statuses, loop = current.statuses(), current.engine.loop if current.engine else None
     _stop_if_a_wanted_patch_is_skipped(statuses)
     if not _announced:
         console.say("\n".join(_heading()))

@@ -135,12 +135,13 @@ class Heartbeat(msgspec.Struct, kw_only=True):
     loop: str = ""  # as in the record's start line. In start-up, it is the loop that is expected
     # The rest is only for a loop that is found from Core's calls.
     outside: bool = False  # the rank is in no step, and may rightly stay there for long
+    period_seconds: float = 0  # the time for each update, rollouts included, at its quickest
     in_ray: bool = False  # the process is a worker of Ray's
     model: str = ""  # the model of the latest step, if the process trains several
     # How often the training thread was seen at work on each of its commonest lines.
     lines_in_steps: dict[str, int] = {}
     lines_outside: dict[str, int] = {}
-    samples_in_steps: int = 0  # on any line, or waiting
+    samples: int = 0  # on any line, or waiting
 
     @property
     def hang_seconds(self) -> float:

@@ -16,6 +16,9 @@ from megatron.hotpath.formats.record import Amount, Index
 FORMAT = 1
 FILE_NAME = "request"  # in `watch/`
 POLL_SECONDS = 2 * HEARTBEAT_SECONDS
+# How far ahead a capture begins. The heartbeat that gives the current step may be old, and a rank
+# polls for requests only every few seconds.
+LEAD_SECONDS = 1.5 * (POLL_SECONDS + 2 * HEARTBEAT_SECONDS)
 MOST_STEPS = 100
 _MOST_BYTES = 8 << 20
 

@@ -15,14 +15,11 @@ import msgspec
 from megatron.hotpath.base.errors import HotpathError, UsageError
 from megatron.hotpath.base.text import name_numbers
 from megatron.hotpath.formats import pulse, request
-from megatron.hotpath.formats.request import POLL_SECONDS, Answer, Kind, Request
+from megatron.hotpath.formats.request import LEAD_SECONDS, POLL_SECONDS, Answer, Kind, Request
 from megatron.hotpath.liveness import pulses, verdict
 from megatron.hotpath.liveness.culprits import JobStatus, Location, StackGroup, group_by_stack
 from megatron.hotpath.liveness.pulses import Job
 
-# How far ahead a capture begins. The heartbeat that gives the current step may be old, and a rank
-# polls for requests only every few seconds.
-_LEAD_SECONDS = 1.5 * (POLL_SECONDS + 2 * pulse.HEARTBEAT_SECONDS)
 _CHECK_SECONDS = 10
 
 
@@ -54,7 +51,8 @@ def ask(job: Job, kind: Kind, steps: int, ranks: Sequence[int]) -> Request:
     usual = min((p.step_seconds for p in job.heartbeats.values() if p.step_seconds), default=None)
     if kind != "stacks" and usual is None:
         raise HotpathError("the job has not finished two steps yet; ask again when it has")
-    first = (now.step or 0) + 2 + math.ceil(_LEAD_SECONDS / (usual or math.inf))
+    usual = max(usual or 0, *(p.period_seconds for p in job.heartbeats.values()))
+    first = (now.step or 0) + 2 + math.ceil(LEAD_SECONDS / (usual or math.inf))
     asked = Request(
         number=time.time_ns() // 10**6, kind=kind, first_step=first, steps=steps, ranks=list(ranks)
     )
@@ -87,6 +85,8 @@ def collect(
     steps_ahead = asked.first_step + asked.steps - max(p.step for p in job.heartbeats.values())
     # Captured steps are slower than usual, and a trace takes long to write.
     enough = 4 * POLL_SECONDS if asked.kind == "stacks" else 300 + 5 * usual * steps_ahead
+    if asked.kind != "stacks" and any(each.loop for each in job.heartbeats.values()):
+        enough = math.inf  # any number of rollouts may come first
     deadline, checked = time.monotonic() + (timeout or enough), time.monotonic()
     results = request.results_of(job.directory, asked)
     answers: dict[int, Answer] = {}

@@ -18,6 +18,11 @@ _BEFORE_THE_GATE = (Phase.DATA.key, Phase.FORWARD.key, Phase.BACKWARD.key, Phase
 type State = Literal["starting", "running", "stalled", "hung", "finished", "stopped"]
 
 
+def in_phase(phase: str | None) -> str:
+    """Return words such as `in forward`, or "" if the phase is not known."""
+    return "outside the step" if phase == Phase.OUTSIDE.key else f"in {phase}" if phase else ""
+
+
 @dataclass
 class Culprit:
     """A rank at fault, and where it is. The field names are keys in `hotpath status --json`."""
@@ -44,6 +49,7 @@ class JobStatus:
     # These two say what came before a job stopped. `had_hung` implies `had_stalled`.
     had_hung: bool = False
     had_stalled: bool = False
+    ended_by_ray: bool = False  # it stopped as Ray's workers do whether or not all went well
 
     @property
     def is_stuck(self) -> bool:
@@ -77,8 +83,9 @@ class JobStatus:
             return f"{text}."
         first = self.culprits[0]
         text += f": {name_numbers('rank', (each.rank for each in self.culprits))}"
-        facts = {"on": first.host, "in": first.phase, "at": frames.short(first.line or "")}
-        if place := ", ".join(f"{word} {fact}" for word, fact in facts.items() if fact):
+        line = first.line and frames.short(first.line)
+        facts = first.host and f"on {first.host}", in_phase(first.phase), line and f"at {line}"
+        if place := ", ".join(filter(None, facts)):
             text += f". Rank {first.rank}: {place}" if self.culprits[1:] else f", {place}"
         return f"{text}."
 
@@ -135,6 +142,8 @@ def last_stack(job: Job, rank: int) -> list[str]:
         return job.heartbeats[rank].stack
     *others, stack = dump.stacks
     busy = [other for other in others if not _is_idle(other)]
+    if busy and _is_idle(stack) and job.heartbeats[rank].loop:  # it trains on another thread
+        return busy[0]
     # On a GPU, the backward pass runs in autograd's thread, so append that thread's stack.
     return [*stack, *busy[0]] if busy and stack[-1].endswith("backward") else stack
 

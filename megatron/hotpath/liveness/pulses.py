@@ -138,6 +138,19 @@ def find(path: Path) -> Path | None:
     return None
 
 
+def read_all(directory: Path) -> list[Job]:
+    """Read the job in `directory`, and each that has had a folder in it since that one began."""
+    first, *more = pulse.job_folders(directory)
+    jobs = [read(first)]
+    began = min(each.started for each in jobs[0].heartbeats.values())
+    for folder in more:
+        with contextlib.suppress(UsageError):  # it has yet to write
+            job = read(folder)
+            if max(each.time for each in job.heartbeats.values()) >= began:
+                jobs.append(job)
+    return jobs
+
+
 def read(directory: Path) -> Job:
     """Read a job's files. This takes a few seconds if a rank's heartbeat looks old."""
     files = _heartbeat_files(directory)

@@ -11,7 +11,14 @@ from typing import NamedTuple
 from megatron.hotpath.base.text import name_numbers
 from megatron.hotpath.formats import frames, nan
 from megatron.hotpath.formats.phases import OCCASIONAL
-from megatron.hotpath.formats.pulse import HEARTBEAT_SECONDS, SHUTDOWN, START_UP, Heartbeat
+from megatron.hotpath.formats.pulse import (
+    HEARTBEAT_SECONDS,
+    PATIENT_SECONDS,
+    SHUTDOWN,
+    START_UP,
+    STEPS_THAT_SHOW_THE_GAPS,
+    Heartbeat,
+)
 from megatron.hotpath.liveness import nan_account
 from megatron.hotpath.liveness.blame import Blame
 from megatron.hotpath.liveness.culprits import (
@@ -20,14 +27,13 @@ from megatron.hotpath.liveness.culprits import (
     State,
     blame_for_a_stall,
     describe_culprits,
+    in_phase,
     last_stack,
 )
 from megatron.hotpath.liveness.pulses import Job
 
 _EXPORTING = ("/torch/profiler/", "/torch/autograd/profiler")
-# Outside ordinary steps, there is no usual time to compare with. This is half of Megatron's default
-# distributed timeout.
-_PATIENT_SECONDS = 300
+_FIRST_ROLLOUT_SECONDS = 3600  # the patience with a loop on Core that has yet to show its gaps
 _QUIET_SECONDS = 60  # inside `train_step`, this long with no sign of work is a hang
 _LAUNCHER_SECONDS = 120  # the longest from a rank's error to the signal that ends the others
 _OUTSIDE_STEPS = (START_UP, SHUTDOWN, *OCCASIONAL)
@@ -54,13 +60,15 @@ def of(job: Job) -> JobStatus:
     silent = job.heartbeats.keys() - alive.keys() - _exited_normally(job, alive)
     found = blame_for_a_stall(job, alive, silent)
     stacks = "".join(frame for dump in frozen.values() for s in dump.stacks for frame in s)
-    patience = max(limit, _PATIENT_SECONDS)
+    patience = max(limit, _patience(job))
     # Exporting a profiler trace holds the GIL for long, even in an ordinary step.
     exporting = idle < patience and any(part in stacks for part in _EXPORTING)
     stalled = list(alive.values() or heartbeats)
     hung = "" if exporting else _why_hung(job, alive, found, idle)
-    if hung or idle >= patience or (not exporting and _is_a_stall(job, alive, silent, found)):
+    may_be_normal = exporting or _is_between_steps(job, alive)
+    if hung or idle >= patience or (not may_be_normal and _is_a_stall(job, alive, silent, found)):
         sentences = [f"No progress for {idle:,.0f} s.", found.evidence, hung or "It may yet go on."]
+        sentences.append(_which_model(job))
         state = "hung" if hung else "stalled"
         return JobStatus(
             state, step, " ".join(filter(None, sentences)), describe_culprits(job, found), idle
@@ -69,11 +77,40 @@ def of(job: Job) -> JobStatus:
     least_idle = min(stalled, key=lambda each: (each.waiting, each.quiet_seconds)).rank
     (busy,) = describe_culprits(job, Blame({min(frozen, default=least_idle)}, ""))
     text = (
-        f"No progress for {idle:,.0f} s, which can be normal here: rank {busy.rank} is in "
-        f"{busy.phase}, at {frames.short(busy.line or 'an unknown line')}. "
+        f"No progress for {idle:,.0f} s, which can be normal here: rank {busy.rank} is "
+        f"{in_phase(busy.phase)}, at {frames.short(busy.line or 'an unknown line')}. "
         f"It will count as a stall after {patience:,.0f} s."
     )
     return JobStatus(state, step, text, idle_seconds=idle)
+
+
+def _patience(job: Job) -> float:
+    """Return how long a job may go without progress where no usual time is known."""
+    heartbeats = job.heartbeats.values()
+    is_new = all(each.steps_done < STEPS_THAT_SHOW_THE_GAPS for each in heartbeats)
+    may_roll_out = is_new and any(each.outside and not each.limit_given for each in heartbeats)
+    return _FIRST_ROLLOUT_SECONDS if may_roll_out else PATIENT_SECONDS
+
+
+def _is_between_steps(job: Job, alive: dict[int, Heartbeat]) -> bool:
+    """Return whether a loop on Core is outside its steps, with no rank that waits for another.
+
+    A rollout looks like that however long it takes, and no collective's timeout will end it.
+    """
+    dead = job.heartbeats.keys() - alive.keys() - job.frozen - _exited_normally(job, alive)
+    ranks = [*alive.values(), *(job.heartbeats[rank] for rank in job.frozen)]
+    # A rank that generates on its own GPU is often seen waiting for that, but never for long.
+    return not dead and all(
+        each.outside
+        and not each.failure
+        and not (each.waiting and each.quiet_seconds >= 2 * HEARTBEAT_SECONDS)
+        for each in ranks
+    )
+
+
+def _which_model(job: Job) -> str:
+    name = job.heartbeats[max(job.heartbeats)].model  # only the last stage can tell a critic
+    return f"The latest step trains `{name}`." if name else ""
 
 
 def _is_a_stall(job: Job, alive: dict[int, Heartbeat], silent: set[int], found: Blame) -> bool:
@@ -103,7 +140,7 @@ def _idle_seconds_when_all_are_silent(job: Job, now: float) -> float:
 
 def _exited_normally(job: Job, alive: dict[int, Heartbeat]) -> set[int]:
     """Return the ranks that have exited, unless a live rank may still be waiting for them."""
-    if any(each.waiting or each.phase != SHUTDOWN for each in alive.values()):
+    if any(each.waiting or not (each.phase == SHUTDOWN or each.outside) for each in alive.values()):
         return set()
     return {rank for rank, each in job.heartbeats.items() if each.ending}
 
@@ -113,6 +150,8 @@ def _describe_progress(job: Job, idle: float) -> str:
     usual = job.step_seconds
     text = f"The last progress was {idle:,.0f} s ago"
     text += f", and a step usually takes {1000 * usual:,.0f} ms." if usual else "."
+    if model := _which_model(job):
+        text += f" {model}"
     if job.missing and not any(each.joined for each in heartbeats):
         text += f" Not yet started: {name_numbers('rank', job.missing)}."
     if silent := [r for r in job.heartbeats.keys() - job.alive if not job.heartbeats[r].ending]:
@@ -166,11 +205,14 @@ def _why_hung(job: Job, alive: dict[int, Heartbeat], found: Blame, idle: float) 
     seen = [_work_of(job, rank, alive) for rank in suspects]
     known = [work for work in seen if work]
 
+    if _is_between_steps(job, alive):
+        is_over = idle >= max(timeout, PATIENT_SECONDS) and any(h.limit_given for h in heartbeats)
+        return "That is past --hotpath-hang-seconds." if is_over else ""
     if any(each.limit_given for each in heartbeats):
         quiet = min((work.quiet_seconds for work in known), default=math.inf)
         ordinary = all(each.ordinary for each in alive.values() or heartbeats)
         no_work = (
-            ordinary or quiet >= max(1, timeout - HEARTBEAT_SECONDS) or idle >= _PATIENT_SECONDS
+            ordinary or quiet >= max(1, timeout - HEARTBEAT_SECONDS) or idle >= PATIENT_SECONDS
         )
         return "That is past --hotpath-hang-seconds." if idle >= timeout and no_work else ""
     if idle >= timeout and all(work.quiet_seconds >= limit or work.awaits_file for work in known):
@@ -201,7 +243,23 @@ def _status_after_the_end(job: Job) -> JobStatus:
     if primary:  # the nodes' clocks may differ, so time only breaks a tie between steps
         first = min(primary, key=lambda rank: (primary[rank].step, primary[rank].time))
         return _failed_first(job, {first})
-    return _stopped_after_a_stall(job) or _stopped_without_a_primary_error(job)
+    return (
+        _stopped_after_a_stall(job) or _ended_by_ray(job) or _stopped_without_a_primary_error(job)
+    )
+
+
+def _ended_by_ray(job: Job) -> JobStatus | None:
+    """Return the status of Ray's workers if they ended with no sign of a fault, or else None."""
+    crashed = any(dump.cause == "crash" for dump in job.stack_dumps.values())
+    if crashed or any(job.died.values()):
+        return None
+    if not all(each.in_ray and each.loop and not each.failure for each in job.heartbeats.values()):
+        return None
+    evidence = (
+        "Its workers ended with no error. Ray ends them like that when the driver has finished, "
+        "failed or been stopped, and the driver's log says which."
+    )
+    return JobStatus("stopped", job.step, evidence, ended_by_ray=True)
 
 
 def _failed_first(job: Job, ranks: set[int], more: str = "") -> JobStatus:
@@ -297,7 +355,8 @@ def _stopped_without_a_primary_error(job: Job) -> JobStatus:
             "job was killed or paused, or can no longer write here."
         )
     elif codes := [each.exit_code for each in heartbeats.values() if each.exit_code]:
-        evidence = f"Megatron left with exit code {codes[0]}. Its log says why."
+        who = "It" if any(each.loop for each in heartbeats.values()) else "Megatron"
+        evidence = f"{who} left with exit code {codes[0]}. Its log says why."
     else:
         evidence = "It exited outside the training loop, with no exception."
     return JobStatus("stopped", job.step, evidence)

@@ -42,10 +42,10 @@ def test_installing_twice_does_nothing_and_undo_restores_every_alias(megatron_wi
 
 def test_a_wanted_patch_that_cannot_apply_stops_the_run(megatron_with, monkeypatch, capsys):
     with megatron_with(disable="phases"):
-        banner.announce(None)
+        banner.print_changes()
         monkeypatch.setattr(settings, "current", settings.parse(["--nvtx-ranges"], {})[0])
         with pytest.raises(SystemExit, match="1"):
-            banner.announce(None)
+            banner.print_changes()
         monkeypatch.undo()
     assert "--nvtx-ranges needs the patch nvtx-ranges" in capsys.readouterr().err
 

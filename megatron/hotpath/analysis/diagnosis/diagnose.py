@@ -7,6 +7,7 @@ import numpy as np
 
 from megatron.hotpath.analysis.diagnosis import (
     balance,
+    between,
     experts,
     host_counters,
     leaks,
@@ -34,13 +35,17 @@ from megatron.hotpath.analysis.model.work import Fix
 from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.base import numa
 from megatron.hotpath.base.text import name_numbers
+from megatron.hotpath.formats.phases import OCCASIONAL
+
+# The parts of the budget that are work which the user asked for, and no cause of lost time.
+ASKED_FOR = tuple(phase for phase in OCCASIONAL if phase != "checkpoint")
 
 
 @dataclass(frozen=True)
 class Budget:
     """The mean step, split into parts that add up to it."""
 
-    ms: dict[str, float]  # `ideal` first, then each cause and `evaluation`, and `unexplained` last
+    ms: dict[str, float]  # `ideal` first, then each cause and ASKED_FOR, and `unexplained` last
     ideal_parts: dict[str, float]  # `work`, `pipeline_bubble` and `exposed_comm`: the ideal step
 
     @property
@@ -164,12 +169,14 @@ def diagnose(run: Run, calls: Sequence[Candidate] = ()) -> Diagnosis:
         assert isinstance(candidate.fix, np.ndarray)
         costly = run.per_step(candidate.fix) >= thresholds.cost
         ledger.charge(candidate, candidate.fix, finding=candidate.certain or costly)
-    ledger.budget["evaluation"] = run.per_step(mean(run.phase_ms["evaluation"], axis=0))
+    for phase in ASKED_FOR:
+        ledger.budget[phase] = run.per_step(mean(run.phase_ms[phase], axis=0))
     ideal_ms = job_wide.ideal_ms() + noise_ms + _replay_bias_ms(model, thresholds)
     budget = {"ideal": ideal_ms} | {cause: ms for cause, ms in ledger.budget.items() if ms}
     budget["unexplained"] = run.per_step(mean(run.total_ms, axis=0)) - sum(budget.values())
 
     findings = [*ledger.findings.values(), *setup_costs.exposed_comm(model)]
+    findings += between.find(run, thresholds)
     if pipeline:
         findings += setup_costs.pipeline_bubble(model, pipeline, predictions)
     findings += setup_costs.launch_bound(run, on_calls_ms)
@@ -275,9 +282,10 @@ def _ideal_parts(ledger: _Ledger, ideal_ms: float) -> dict[str, float]:
 def _warnings(model: StepModel) -> Iterator[str]:
     run = model.run
     if ranks := [s.rank for s in run.starts if numa.is_unbound(s.gpu_node, s.cpu_nodes)]:
+        advice = "Bind each rank to its GPU's node." if run.starts[0].loop else numa.ADVICE
         yield (
             f"Not bound to the GPU's NUMA node: {name_numbers('rank', ranks)}. Launches and copies "
-            f"from another node are slower, and vary more. {numa.ADVICE}"
+            f"from another node are slower, and vary more. {advice}"
         )
     yield from setup_costs.blind_spots(model)
     if len(run.steps) < MIN_RECURRENCES and not run.traced:

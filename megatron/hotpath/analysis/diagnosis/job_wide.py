@@ -72,8 +72,9 @@ class JobWideCauses:
         The code between the phases should take almost no time.
         """
         loop_ms = self.loop_ms - self._taken
-        # A profiler slows that code.
-        if np.median(loop_ms) < self.thresholds.unexplained or self.run.traced:
+        # A profiler slows that code, and a loop on Core may compute its loss there.
+        is_work = self.run.traced or self.run.starts[0].loop
+        if np.median(loop_ms) < self.thresholds.unexplained or is_work:
             return np.zeros_like(loop_ms)
         return np.asarray(loop_ms - self.thresholds.cost).clip(0)
 
@@ -134,6 +135,7 @@ class JobWideCauses:
         kernel = np.where(kernel > 2 * _TICK_MS, kernel, 0)
         writing = _median_over_ranks(run.counts["dirtied_bytes"]) > 0
         in_the_loop = (self.loop_ms >= thresholds.unexplained) & (writing | (kernel >= 0.1 * loop))
+        in_the_loop &= not run.starts[0].loop  # there it may be real work, beside a log's writes
         if run.per_step(in_the_loop) > 0.5:  # the kernel's clock is too coarse to rule out the rest
             in_the_loop = self.loop_ms >= thresholds.cost
         asleep_ms = _median_over_ranks(self._asleep_ms()) * (writing & host_sets_pace)

@@ -16,6 +16,7 @@ from megatron.hotpath.base.text import binary_size
 from megatron.hotpath.formats.advice import FIND_GPU_LEAK
 
 _LARGE_SHARE_OF_A_GPU = 0.01
+_LONGEST_GUESS = 100  # a loop on Core is taken to end within this many times its steps so far
 _STEPS_TO_PROJECT = 30  # small growth in fewer steps may be a warm-up
 
 
@@ -84,7 +85,7 @@ def _on_gpus(run: Run, steps: growth.Steps, rows: list[dict[str, Series]]) -> It
             evidence = (
                 f"{name_rank(run, row)} holds more and more GPU memory: it grew {found.words}."
             )
-            evidence += _outlook(leak, f"GPU's {binary_size(total)}")
+            evidence += _outlook(run, leak, f"GPU's {binary_size(total)}")
             yield _Found(leak, evidence, FIND_GPU_LEAK)
 
 
@@ -101,13 +102,17 @@ def _on_hosts(run: Run, steps: growth.Steps, rows: list[dict[str, Series]]) -> I
             evidence = (
                 f"{name_rank(run, row)} uses more and more host memory: it grew {found.words}."
             )
-            evidence += _outlook(leak, f"{binary_size(limit)} that the job may use on that node")
+            evidence += _outlook(
+                run, leak, f"{binary_size(limit)} that the job may use on that node"
+            )
             yield _Found(leak, evidence, found.advice)
 
 
 def _leak(cause: Cause, run: Run, row: int, found: growth.Growth, steps_left: float | None) -> Leak:
     end = None if steps_left is None else found.last_step + 1 + int(max(0, steps_left))
     last = run.shown[-1].start.settings.get("train_iters")
+    if run.starts[0].loop:  # its last step is not known
+        last = _LONGEST_GUESS * found.last_step
     in_time = end is not None and not (isinstance(last, int) and 0 < last < end)
     return Leak(cause, run.ranks[row], found.bytes_per_step, found.first_step, end, in_time)
 
@@ -117,10 +122,10 @@ def _matters(leak: Leak, found: growth.Growth) -> bool:
     return found.is_large or (leak.ends_the_job and has_lasted)
 
 
-def _outlook(leak: Leak, limit: str) -> str:
+def _outlook(run: Run, leak: Leak, limit: str) -> str:
     if leak.runs_out_at_step is None:
         return ""
     when = f"run out at about step {leak.runs_out_at_step:,}"
-    if leak.ends_the_job:
+    if leak.ends_the_job or run.starts[0].loop:
         return f" At that rate, the {limit} will {when}."
     return f" At that rate, the {limit} would {when}, which is after the job's last."

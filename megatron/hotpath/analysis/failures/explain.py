@@ -31,7 +31,7 @@ def of_job(job: Job, status: JobStatus) -> Failure | None:
     """Return why the job is dead or hung, or None if it has finished well or may yet go on."""
     if job.nan and status.state in ("stopped", "finished", "hung"):
         return nan.of_origin(job.nan)  # whatever came after it
-    if status.state != "stopped" and not status.is_stuck:
+    if status.ended_by_ray or (status.state != "stopped" and not status.is_stuck):
         return None
     if status.state == "stopped" and (failure := nan.of_the_ending(job)):
         return failure

@@ -28,8 +28,8 @@ _MOSTLY_AT_REST = 0.75  # then activations have too little room, however few the
 _LEAST_OUTSIDE_BYTES = 1 << 30
 _FIRST_STEPS = 2  # by the end of these, a job has allocated all that an ordinary step needs
 _BETWEEN_UPDATES = {
-    "outside": "The loop's work between two updates needs more than training leaves free.",
-    "offload": "The model or the optimizer does not fit beside what ran between two updates.",
+    Phase.OUTSIDE.key: "The loop's work between two updates needs more than training leaves free.",
+    Phase.OFFLOAD.key: "The model or the optimizer does not fit beside what ran between updates.",
 }
 
 _UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}

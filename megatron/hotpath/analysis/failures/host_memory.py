@@ -134,7 +134,7 @@ def _advice(failure: Failure, sample: HostMemory | None, past: "History", sign: 
             f"A checkpoint passes through host memory, on all of a node's ranks at once. {more}, "
             "or spread the model and the optimizer over more nodes."
         )
-    if failure.phase == "offload":
+    if failure.phase == Phase.OFFLOAD.key:
         return (
             f"Offloading copies the state of all of a node's ranks to its host memory. {more}, "
             "offload less, or spread the model and the optimizer over more nodes."

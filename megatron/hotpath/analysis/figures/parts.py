@@ -73,6 +73,8 @@ def of_start_up(run: Run) -> Parts:
 
 
 def _start_up_us(start: Start) -> dict[str, int]:
+    if "other" in start.start_up_us:  # what follows the set-up of a loop on Core may be a rollout
+        return start.start_up_us | {"other": max(0, start.start_up_us["other"] - start.ready_us)}
     if start.start_up_us or start.launched is None or not 0 <= start.launched <= start.time:
         return start.start_up_us
     return {"other": round(1e6 * (start.time - start.launched))}

@@ -1,18 +1,17 @@
 """The result of `hotpath report`: a recorded run's verdict, findings and figures."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from megatron.hotpath.analysis import hangs
 from megatron.hotpath.analysis.diagnosis import skipped_updates, slow_start
-from megatron.hotpath.analysis.diagnosis.diagnose import Budget, Diagnosis, diagnose
+from megatron.hotpath.analysis.diagnosis.diagnose import ASKED_FOR, Budget, Diagnosis, diagnose
 from megatron.hotpath.analysis.diagnosis.leaks import Leak
-from megatron.hotpath.analysis.failures import explain
 from megatron.hotpath.analysis.failures.failure import Failure
-from megatron.hotpath.analysis.figures import memory, parts
+from megatron.hotpath.analysis.figures import memory, parts, usual_lines
 from megatron.hotpath.analysis.figures.goodput import Goodput, goodput
 from megatron.hotpath.analysis.figures.memory import AttemptMemory, Memory, MemoryByStep
 from megatron.hotpath.analysis.figures.parts import PartSummary
@@ -28,12 +27,14 @@ from megatron.hotpath.analysis.figures.throughput import Throughput, throughput
 from megatron.hotpath.analysis.findings import Finding
 from megatron.hotpath.analysis.grids import Grid, Series
 from megatron.hotpath.analysis.model.predictions import PipelineSummary
+from megatron.hotpath.analysis.sources.records import models
 from megatron.hotpath.analysis.sources.records.rank_file import ALL_STEPS
-from megatron.hotpath.analysis.sources.records.reader import all_parts_of_first_rank, load_run
+from megatron.hotpath.analysis.sources.records.reader import all_parts_of_first_rank
 from megatron.hotpath.analysis.sources.run import Run
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.base.text import name_numbers
-from megatron.hotpath.liveness import pulses, verdict
+from megatron.hotpath.formats.pulse import Heartbeat
+from megatron.hotpath.liveness import pulses
 from megatron.hotpath.liveness.culprits import JobStatus
 
 type ReportVerdict = Literal[
@@ -48,6 +49,9 @@ type ReportVerdict = Literal[
 _HEALTHY_SHARE = 0.7  # the least that the ideal step may be of a healthy run's mean step
 # The causes that a line of the user's code can explain.
 _CAUSES_WITH_A_PLACE = ("straggler", "data_wait", "file_io", "periodic_stall", "unexplained")
+# These are the whole job's, so every model's steps show them.
+_CAUSES_OF_THE_JOB = ("between_updates", "checkpoint", "gpu_memory_growth", "host_memory_growth")
+_MOST_MODELS = 4  # that one report judges
 _MEMORY_OF = {"gpu_memory": "gpu", "host_memory": "host"}  # by the kind of a failure
 
 
@@ -58,6 +62,7 @@ class WatchedJob(NamedTuple):
     directory: Path
     live_culprits: list[int]  # the ranks at fault that can still answer a capture
     failure: Failure | None
+    heartbeats: Mapping[int, Heartbeat]
 
 
 class RecordEnd(NamedTuple):
@@ -81,9 +86,21 @@ class AttemptSummary:
 
 
 @dataclass(frozen=True)
+class ModelSummary:
+    """One of the several models that a job trains. The fields are keys of the JSON."""
+
+    name: str
+    directory: Path
+    steps: int
+    median_step_ms: float
+    shown: bool  # whether the report's figures are of its steps
+
+
+@dataclass(frozen=True)
 class RunFigures:
     """The measurements of the steps that ended."""
 
+    loop: str  # as in the record
     ranks: Sequence[int]
     steps: Sequence[int]  # the steps that were judged
     steps_read: Sequence[int]  # of a long run, the sample that stands for `steps`
@@ -120,6 +137,7 @@ class ReportResult:
     figures: RunFigures | None  # None if the job was interrupted before its first step ended
     interruption: WatchedJob | None = None
     recurring_place: SlowPlace | None = None  # the costliest that showed in several steps
+    models: Sequence[ModelSummary] = ()  # empty if the job trains only one
 
 
 def analyze_record(
@@ -128,19 +146,21 @@ def analyze_record(
     attempt: int | None = None,
     peak_tflops: float | None = None,
     fail_on: Sequence[str] = (),
+    model: str | None = None,
 ) -> ReportResult:
     """Read the step record and the watchdog's files under `path`, and judge the run.
 
-    The other arguments are the flags --steps, --attempt, --peak-tflops and --fail-on.
+    The other arguments are the flags --steps, --attempt, --peak-tflops, --fail-on and --model.
     """
     watched = _read_watchdog(path)
     try:
-        run = load_run(path, window, attempt)
+        chosen = models.choose(path, window, attempt, model)
     except UsageError:
-        if not _is_interrupted(watched) or window or attempt is not None:
+        if not _is_interrupted(watched) or window or attempt is not None or model:
             raise
         result = ReportResult(path, "interrupted", [], [], None)
     else:
+        run = chosen.run
         if attempt not in (None, len(run.attempts)):
             watched = None  # the watchdog's files describe only the newest attempt
         if watched and watched.failure and watched.failure.kind in _MEMORY_OF:
@@ -149,6 +169,9 @@ def analyze_record(
         result = _judge_steps(
             run, window or ALL_STEPS, end, peak_tflops, all_attempts=attempt is None
         )
+        result = replace(result, findings=_with_lines(result.findings, run, watched))
+        if chosen.others:
+            result = _with_other_models(result, chosen, watched)
     if watched and _is_interrupted(watched):
         result = _with_interruption(result, watched)
     if "host_sync" in fail_on:
@@ -160,10 +183,54 @@ def analyze_record(
 def _read_watchdog(path: Path) -> WatchedJob | None:
     with contextlib.suppress(UsageError):  # the record may be readable even if these files are not
         if directory := pulses.find(path):
-            status = verdict.of(job := pulses.read(directory))
+            job, found = hangs.of_directory(directory)
+            status = found.status
             live = [culprit.rank for culprit in status.culprits if culprit.rank in job.alive]
-            return WatchedJob(status, directory, live, explain.of_job(job, status))
+            return WatchedJob(status, job.directory, live, found.failure, job.heartbeats)
     return None
+
+
+def _with_lines(findings: list[Finding], run: Run, watched: WatchedJob | None) -> list[Finding]:
+    if not (watched and watched.directory == run.directory):
+        return findings
+    return [usual_lines.added_to(finding, watched.heartbeats) for finding in findings]
+
+
+def _with_other_models(
+    result: ReportResult, chosen: models.Models, watched: WatchedJob | None
+) -> ReportResult:
+    """Add the other models' findings, so that a slow critic does not hide behind its actor."""
+
+    def summary(name: str, run: Run) -> ModelSummary:
+        steps = len(run.all_steps) + len(run.warm_up) + len(run.watched)
+        return ModelSummary(name, run.directory, steps, run.step_ms, run is chosen.run)
+
+    def of_model(name: str, finding: Finding) -> Finding:
+        if finding.cause in _CAUSES_OF_THE_JOB and name == chosen.name:
+            return finding
+        return replace(finding, evidence=f"In the steps of `{name}`: {finding.evidence}")
+
+    summaries, warnings = [summary(chosen.name, chosen.run)], list(result.warnings)
+    findings = [of_model(chosen.name, finding) for finding in result.findings]
+    for index, (name, load) in enumerate(chosen.others.items(), 1):
+        if index >= _MOST_MODELS:
+            warnings.append(f"Not judged: `{name}` and any later model. Use --model {name}.")
+            break
+        try:
+            run = load()
+        except UsageError:  # it has none of the chosen steps
+            continue
+        summaries.append(summary(name, run))
+        diagnosis = diagnose(run)
+        found = [*skipped_updates.find(run, all_parts_of_first_rank(run), ALL_STEPS)]
+        said = {finding.cause for finding in result.findings} & {*_CAUSES_OF_THE_JOB}
+        found += [finding for finding in diagnosis.findings if finding.cause not in said]
+        findings += [of_model(name, finding) for finding in _with_lines(found, run, watched)]
+        warnings += [f"`{name}`: {text}" for text in diagnosis.warnings if text not in warnings]
+    verdict = result.verdict
+    if findings or (warnings and verdict != "slow_place"):
+        verdict = "findings" if findings else "warnings"
+    return replace(result, verdict=verdict, findings=findings, warnings=warnings, models=summaries)
 
 
 def _is_interrupted(job: WatchedJob | None) -> bool:
@@ -203,6 +270,7 @@ def _judge_steps(
     diagnosis = replace(diagnosis, findings=findings, warnings=warnings)
     recurring = [place for place in places if len(place.steps) > 1]
     figures = RunFigures(
+        loop=run.starts[0].loop,
         ranks=run.ranks,
         steps=run.all_steps,
         steps_read=run.steps,
@@ -257,9 +325,8 @@ def _verdict(
         return "slow_place"
     if diagnosis.warnings:
         return "warnings"
-    # Evaluation is work that the user asked for, so it does not count against the run.
     budget = diagnosis.budget
-    training_ms = budget.mean_step_ms - budget.ms.get("evaluation", 0)
+    training_ms = budget.mean_step_ms - sum(budget.ms.get(part, 0) for part in ASKED_FOR)
     if end or budget.ms["ideal"] < _HEALTHY_SHARE * (training_ms or 1):
         return "inconclusive"
     return "healthy"

@@ -55,7 +55,8 @@ def _read(file: BinaryIO, since: float, most_steps: int) -> Tail | None:
         return None
     start.counts = start.counts or COUNTS_OF_FORMAT_1
     steps = [e for e in latest if isinstance(e, Step) and is_current(e) and _fits(e, start)]
-    return Tail(start, steps[-most_steps:])
+    model = steps[-1].model if steps else 1  # the steps of two models do not mix
+    return Tail(start, [step for step in steps if step.model == model][-most_steps:])
 
 
 def _entries(file: BinaryIO, begin: int, end: int) -> Iterator[Start | Step]:

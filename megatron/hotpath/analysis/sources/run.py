@@ -5,7 +5,7 @@ over steps with `Run.per_step`, and look for patterns in time in `Run.in_each_st
 """
 
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -67,6 +67,8 @@ class Run:
     host_ms: Mapping[str, Grid]
     counts: Mapping[str, Grid]  # a count that the record lacks is all zeros
     least_gap_ms: Grid  # the shortest wait for another stage before a pass
+    # In a loop on Core, the waits that were moved from the step to each phase between updates.
+    early_ms: Mapping[str, Grid] = field(default_factory=dict)
     batches: Sequence[Batch] = ()
     attempts: Sequence[Attempt] = ()  # all attempts in the folder
     shown: Sequence[Attempt] = ()  # the attempts whose steps are in the grids
@@ -130,14 +132,14 @@ class Run:
 
     @cached_property
     def total_ms(self) -> Grid:
-        """The whole step, with checkpoints and evaluation."""
+        """The whole step, with checkpoints, evaluation and the time between updates."""
         if self.host_trace:
             return self.host_trace.elapsed_ms
         return np.asarray(sum(self.phase_ms.values()))
 
     @cached_property
     def ordinary_ms(self) -> Grid:
-        """The step without checkpoints and evaluation."""
+        """The step without checkpoints, evaluation and the time between updates."""
         return np.asarray(sum(ms for name, ms in self.phase_ms.items() if name not in OCCASIONAL))
 
     @cached_property

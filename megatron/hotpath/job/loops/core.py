@@ -59,7 +59,7 @@ def _timeout_minutes() -> float | None:
     for group in list(dist.distributed_c10d._world.pg_map):
         with contextlib.suppress(AttributeError, RuntimeError):
             for device in group._device_types:
-                minutes.append(group._get_backend(device).options._timeout.total_seconds() / 60)  # type: ignore[attr-defined]
+                minutes.append(group._get_backend(device).options._timeout.total_seconds() / 60)
     return max(minutes, default=None)
 
 

@@ -123,7 +123,8 @@ class Loop:
         """End the training of a loop that has no `train`, with the error that ended the process."""
         self._entered.clear()
         error = getattr(sys, "last_exc", None) or self.exit_request
-        self._until_exit.__exit__(error and type(error), error, error and error.__traceback__)
+        details = (type(error), error, error.__traceback__) if error else (None, None, None)
+        self._until_exit.__exit__(*details)
 
     # What the loop knows. A subclass overrides what it can answer.
 

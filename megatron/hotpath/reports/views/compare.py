@@ -21,6 +21,9 @@ def describe(result: CompareResult, a_path: Path, b_path: Path) -> Document:
     a, b = result.a, result.b
     changes = {**result.phases, "step": result.step}
     next_verb = "report" if b.kind == "record" else "trace"
+    left_out = "checkpoints and evaluation"
+    if "outside" in result.phases:
+        left_out = "all the time between updates"
     return Document(
         title=f"A: {a_path}\nB: {b_path}",
         summary=step_sentence(result.step) + _speed_sentence(a, b) + _memory_sentence(a, b),
@@ -30,7 +33,7 @@ def describe(result: CompareResult, a_path: Path, b_path: Path) -> Document:
                 ["Phase", "A ms", "B ms", "Change", "%", "Noise ±", "Verdict", "Most on rank"],
                 [_row(name, change) for name, change in changes.items()],
                 f"A has {a.steps:,} steps and B {b.steps:,}. Noise is the 95% interval. "
-                "The step leaves out checkpoints and evaluation.",
+                f"The step leaves out {left_out}.",
             )
         ],
         details=[t for t in (_figures(a, b), _differences(result.differences)) if t.rows],

@@ -23,6 +23,7 @@ class Options:
     page: Path | None = None
     window: range | None = None
     attempt: int | None = None
+    model: str | None = None
 
 
 def describe(result: ReportResult, options: Options | None = None) -> Document:
@@ -30,7 +31,8 @@ def describe(result: ReportResult, options: Options | None = None) -> Document:
     failure = interruption.failure if interruption else None
     summary = status.summary(interruption.status, failure) if interruption else []
     if figures:
-        summary += [_overview(figures), _speed(figures), _ending(figures.unexplained_end)]
+        summary += [_which_model(result), _overview(figures), _speed(figures)]
+        summary.append(_ending(figures.unexplained_end))
     culprits = interruption.status.culprits if interruption else []
     document = Document(
         title=f"Step report for {result.directory}",
@@ -45,6 +47,9 @@ def describe(result: ReportResult, options: Options | None = None) -> Document:
     )
     if figures is None:
         return document
+    # Much of the time of a loop on Core is outside its steps, so its clock is no detail.
+    clock = [tables.clock_time(figures.goodput, bool(figures.loop))]
+    first = [tables.models(result.models), *(clock if figures.loop else [])]
     details = [
         tables.phases(figures),
         *budget.pipeline_tables(figures.pipeline),
@@ -52,14 +57,18 @@ def describe(result: ReportResult, options: Options | None = None) -> Document:
         tables.slow_places(figures.slow_places),
         memory.by_rank(figures.memory),
         memory.by_attempt(figures.memory_by_attempt),
-        tables.clock_time(figures.goodput),
+        *([] if figures.loop else clock),
         tables.parts("Start-up, in parts", figures.start_up),
         tables.parts("The mean save, in parts", figures.save),
         tables.attempts(figures.attempts),
     ]
     return replace(
         document,
-        tables=[*document.tables, budget.table(figures.budget)],
+        tables=[
+            *document.tables,
+            *(table for table in first if table.rows),
+            budget.table(figures.budget),
+        ],
         details=[table for table in details if table.rows],
         budget=budget.bar(figures.budget),
         tracks=budget.pipeline_tracks(figures.pipeline),
@@ -98,6 +107,9 @@ def _json(result: ReportResult) -> dict[str, Any]:
         **vars(figures.throughput),
         "goodput": figures.goodput.share,
         "seconds": figures.goodput,
+        "shares": figures.goodput.shares,
+        "loop": figures.loop or None,
+        "models": result.models,
         "start_up": figures.start_up,
         "save": figures.save,
         "memory": figures.memory,
@@ -111,6 +123,11 @@ def _json(result: ReportResult) -> dict[str, Any]:
         "slow_steps": figures.outlier_steps,
         "slow_places": figures.slow_places,
     }
+
+
+def _which_model(result: ReportResult) -> str:
+    shown = [model.name for model in result.models if model.shown]
+    return f"The job trains several models. The figures are those of `{shown[0]}`." if shown else ""
 
 
 def _overview(figures: RunFigures) -> str:
@@ -180,8 +197,10 @@ def _no_finding(result: ReportResult) -> str:
 def _ideal_share(figures: RunFigures) -> str:
     percent = figures.budget.percent
     text = f"ideal step is {percent['ideal']}% of the mean step"
-    if percent.get("evaluation"):
+    if percent.get("evaluation") and not figures.loop:
         text += f", and evaluation is {percent['evaluation']}%"
+    elif between := sum(percent.get(part, 0) for part in tables.part_names(True)):
+        text += f", and the time between updates is {between}%"
     return text
 
 
@@ -210,6 +229,8 @@ def _next_command(result: ReportResult, options: Options) -> str:
         command += f" --steps {_span(result.figures.steps[-_LAST_STEPS:])}"
     if options.attempt:
         command += f" --attempt {options.attempt}"
+    if options.model:
+        command += f" --model {options.model}"
     return f"{command} --html report.html"
 
 

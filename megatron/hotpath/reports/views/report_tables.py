@@ -7,7 +7,7 @@ from megatron.hotpath.analysis.figures.goodput import Goodput
 from megatron.hotpath.analysis.figures.parts import PartSummary
 from megatron.hotpath.analysis.figures.phases import OutlierStep
 from megatron.hotpath.analysis.figures.slow_places import SlowPlace
-from megatron.hotpath.analysis.results.report import AttemptSummary, RunFigures
+from megatron.hotpath.analysis.results.report import AttemptSummary, ModelSummary, RunFigures
 from megatron.hotpath.base.text import name_numbers
 from megatron.hotpath.liveness.culprits import Culprit
 from megatron.hotpath.reports import Table
@@ -65,14 +65,34 @@ def phases(figures: RunFigures) -> Table:
     return Table("Mean time per step", columns[:-1], [row[:-1] for row in rows], note)
 
 
-def clock_time(goodput: Goodput) -> Table:
-    seconds = vars(goodput)
-    whole = sum(seconds.values())
+def part_names(in_a_loop_on_core: bool) -> dict[str, str]:
+    """Return the words for the work that is no part of a step, by its key."""
+    return {
+        "evaluation": "forward-only passes" if in_a_loop_on_core else "evaluation",
+        "outside": "rollouts and other work outside the steps",
+        "offload": "offloading",
+        "other_models": "training the other models",
+    }
+
+
+def clock_time(goodput: Goodput, in_a_loop_on_core: bool) -> Table:
+    seconds, shares = vars(goodput), goodput.shares
     names = {key: key.replace("_", " ") for key in seconds} | {"start_up": "start-up"}
+    names |= part_names(in_a_loop_on_core)
+    until = "" if in_a_loop_on_core else " to the last step"
     return Table(
-        "Time on the clock, from the first launch to the last step",
+        f"Time on the clock, from the first launch{until}",
         ["", "Seconds", "%"],
-        [[names[key], float(s), round(100 * s / whole)] for key, s in seconds.items() if s > 0],
+        [[names[key], float(s), round(100 * shares[key])] for key, s in seconds.items() if s > 0],
+    )
+
+
+def models(summaries: Sequence[ModelSummary]) -> Table:
+    return Table(
+        "Models",
+        ["Name", "Steps", "Median step, ms", "Record"],
+        [[each.name, each.steps, each.median_step_ms, str(each.directory)] for each in summaries],
+        "--model NAME gives another model's figures.",
     )
 
 

@@ -152,7 +152,9 @@ def _why_separate(earlier: Attempt, later: Attempt) -> str:
         return "which ran at the same time: two jobs share this folder"
     if not earlier.is_laid_out_as(later):
         return "with another number of ranks, layout or batch"
-    if later.start.first_step == 1:
+    if later.start.counts_from_1:
+        return "whose step numbers are used again; give `hotpath.step` yours to join a resumed run"
+    if later.start.first_step <= 1:
         return "after which the run began anew: two jobs share this folder, or none was saved"
     return ""
 

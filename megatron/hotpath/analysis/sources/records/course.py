@@ -7,7 +7,7 @@ import numpy as np
 
 from megatron.hotpath.analysis.grids import Mask, Numbers, Series
 from megatron.hotpath.analysis.sources.records.rank_file import BRIEF_COUNTS, RankAttempt
-from megatron.hotpath.formats.phases import OCCASIONAL, WARM_UP_STEPS
+from megatron.hotpath.formats.phases import OCCASIONAL
 
 
 class Course(NamedTuple):
@@ -17,6 +17,9 @@ class Course(NamedTuple):
     ordinary_ms: Series
     checkpoint_ms: Series
     evaluation_ms: Series
+    outside_ms: Series
+    offload_ms: Series
+    other_models_ms: Series
     microbatches: Series
     skipped_updates: Series
     compiles: Series
@@ -28,7 +31,7 @@ def of(part: RankAttempt) -> Course:
     rows = np.frombuffer(part.rows, np.float32).reshape(-1, 1 + len(OCCASIONAL) + len(BRIEF_COUNTS))
     times, counts = np.split(rows.T, [1 + len(OCCASIONAL)])
     watched = np.isin(steps, [step + n for step in part.watched for n in (0, 1)])
-    warming_up = steps < part.start.first_step + WARM_UP_STEPS
+    warming_up = np.isin(steps, part.warm_up)
     return Course(steps, warming_up, watched, *times / 1000, *counts)
 
 

@@ -26,26 +26,27 @@ _MAX_WORKERS = 4  # login nodes are shared
 
 
 def read_or_sample(
-    paths: Sequence[Path], window: range, attempt: int | None
+    paths: Sequence[Path], window: range, attempt: int | None, model: int | None = None
 ) -> tuple[list[RankFile], sampling.Sample | None]:
     """Read the files, and if they are too long, the figures of only a sample of their steps."""
     if (size := _size(paths)) <= MOST_BYTES_READ:
-        return _read_all(paths, Wanted(window)), None
+        return _read_all(paths, Wanted(window, model=model)), None
     # Guess the attempts from one file, so that the others need be read only once.
-    files = [read_file(max(paths, key=lambda path: _size([path])), Wanted(window, brief=True))]
+    brief = Wanted(window, brief=True, model=model)
+    files = [read_file(max(paths, key=lambda path: _size([path])), brief)]
     step_bytes = size / max(1, sum(part.recorded for part in files[0].parts))
     most = max(FEWEST_STEPS_READ, min(int(MOST_BYTES_READ / step_bytes), _MOST_STEPS_READ))
     scouts = [each.parts[0] for each in _shown(files, attempt, window)]
     sample, wanted = _plan(scouts, window, most)
-    files = _read_all(paths, wanted)
+    files = _read_all(paths, wanted._replace(model=model))
     longest = [
         max(each.parts, key=lambda part: part.recorded) for each in _shown(files, attempt, window)
     ]
     if not _covers(scouts, longest, window):  # that file lacks an attempt, or many of its steps
-        in_brief = {part.path: read_file(part.path, Wanted(window, brief=True)) for part in longest}
+        in_brief = {part.path: read_file(part.path, brief) for part in longest}
         scouts = [p for part in longest for p in in_brief[part.path].parts if p.start == part.start]
         sample, wanted = _plan(scouts, window, most)
-        files = _read_all(paths, wanted)
+        files = _read_all(paths, wanted._replace(model=model))
     return files, sample
 
 

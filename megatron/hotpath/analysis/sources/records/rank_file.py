@@ -1,7 +1,6 @@
 """Reads one rank's record, and skips the lines that are damaged."""
 
 import codecs
-import itertools
 import operator
 import struct
 from array import array
@@ -21,13 +20,14 @@ from megatron.hotpath.analysis.grids import Numbers
 from megatron.hotpath.analysis.sources.records.notes import Notes
 from megatron.hotpath.base.errors import UsageError
 from megatron.hotpath.base.redaction import without_credentials
-from megatron.hotpath.formats.phases import OCCASIONAL, PHASES
+from megatron.hotpath.formats.phases import OCCASIONAL, PHASES, WARM_UP_STEPS
 from megatron.hotpath.formats.record import (
     COUNTS,
     COUNTS_OF_FORMAT_1,
     FORMAT,
     Amount,
     Amounts,
+    Model,
     Note,
     Start,
     Step,
@@ -60,6 +60,7 @@ class _Outline(msgspec.Struct, gc=False):
     counts: Amounts
     watched: str = ""
     mark: int | None = None
+    model: int = 1
 
 
 _decode_outline = msgspec.json.Decoder(_Outline).decode
@@ -71,6 +72,7 @@ class Wanted(NamedTuple):
     window: range = ALL_STEPS
     sampled: Mapping[Hashable, Container[int]] | None = None  # only these, by `attempt_key`
     brief: bool = False  # keep only a brief row of each step
+    model: int | None = None  # its number; by default, the first that each attempt trains
 
     def of(self, start: Start) -> Container[int]:
         return self.window if self.sampled is None else self.sampled.get(attempt_key(start), ())
@@ -90,6 +92,8 @@ class RankAttempt:
     recorded: int = 0
     last_step: int = 0
     last_time: float = 0.0
+    model: int | None = None  # the steps of other models are left out
+    first_steps: list[int] = field(default_factory=list)
     # The step numbers, as the first and the last of each unbroken run. The last run ends at
     # `last_step`.
     breaks: list[int] = field(default_factory=list)
@@ -113,6 +117,12 @@ class RankAttempt:
         counts = self.start.counts
         return counts.index("allocator_retries") if "allocator_retries" in counts else None
 
+    @property
+    def warm_up(self) -> Sequence[int]:
+        """The steps that warm up. In a loop on Core, a model's steps need not follow each other."""
+        first = self.start.first_step
+        return self.first_steps if self.start.loop else range(first, first + WARM_UP_STEPS)
+
     def first_count(self, name: str) -> int:
         return dict(zip(self.start.counts, self.first_counts, strict=False)).get(name, 0)
 
@@ -121,9 +131,11 @@ class RankAttempt:
 
     def recorded_in(self, window: range) -> Numbers:
         """Return the steps in `window` that are in the file, whether or not they have rows."""
-        runs = itertools.batched([*self.breaks[1:], self.last_step] if self.breaks else [], 2)
-        found = [np.arange(max(a, window.start), min(b + 1, window.stop)) for a, b in runs]
-        return np.concatenate([np.arange(0), *found])
+        ends = [*self.breaks[1:], self.last_step] if self.breaks else []
+        firsts, lasts = np.array(ends, np.int64).reshape(-1, 2).T
+        firsts = np.maximum(firsts, window.start)
+        lengths = (np.minimum(lasts + 1, window.stop) - firsts).clip(0)
+        return np.arange(lengths.sum()) + np.repeat(firsts - lengths.cumsum() + lengths, lengths)
 
     def take_rows(self) -> NDArray[np.float32]:
         """Return a row of WIDTH figures for each step, in the current format's column order.
@@ -167,6 +179,8 @@ def read_rank_file(path: Path, wanted: Wanted) -> RankFile:
             if skims and result.parts and (outline := _skim(line)):
                 part = _owner(outline, result.parts)
                 fits = len(outline.counts) == len(part.first_counts) > 0
+                if part.model and outline.model != part.model:
+                    continue
                 if fits and outline.step not in steps_of[id(part)]:
                     _count(outline, part, wanted.window)
                     continue
@@ -180,14 +194,23 @@ def read_rank_file(path: Path, wanted: Wanted) -> RankFile:
                 _refuse_newer(entry.format, path)
                 if valid := _begin(entry, result):
                     steps_of[id(result.parts[-1])] = wanted.of(entry)
+                    result.parts[-1].model = wanted.model
             elif valid := bool(result.parts):
                 part = _owner(entry, result.parts)
                 if not isinstance(entry, Step):
-                    part.notes.add(entry, wanted.window)
-                else:
+                    _add_note(entry, part, wanted.window)
+                elif entry.model == (part.model or entry.model):
                     valid = _add(entry, part, entry.step in steps_of[id(part)], wanted)
             result.damaged_lines += not valid
     return result
+
+
+def _add_note(note: Note, part: RankAttempt, window: range) -> None:
+    part.notes.add(note, window)
+    if isinstance(note, Model) and note.number == part.model:
+        start = part.start
+        start.chunks, start.layers = note.chunks, note.layers
+        start.settings = note.settings or start.settings
 
 
 def _skim(line: bytes) -> _Outline | None:
@@ -203,6 +226,8 @@ def _count(step: Step | _Outline, part: RankAttempt, window: range) -> None:
     """Note what is kept of every step, whether or not it gets a row."""
     if step.step != part.last_step + 1 or not part.recorded:
         part.breaks += part.last_step, step.step
+    if part.recorded < WARM_UP_STEPS:
+        part.first_steps.append(step.step)
     part.recorded, part.last_step, part.last_time = part.recorded + 1, step.step, step.time
     part.last_counts = step.counts
     if step.watched:
@@ -251,7 +276,7 @@ def _add(step: Step, part: RankAttempt, has_row: bool, wanted: Wanted) -> bool:
         return False
     _count(step, part, wanted.window)
     part.first_times = part.first_times or tuple(zip(spent, wait, strict=True))
-    part.first_counts = part.first_counts or step.counts
+    part.first_counts, part.model = part.first_counts or step.counts, step.model
     if not has_row:
         return True
     part.steps.append(step.step)

@@ -4,12 +4,13 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from megatron.hotpath.analysis.grids import Numbers
-from megatron.hotpath.analysis.sources.records import attempts
+from megatron.hotpath.analysis.sources.records import attempts, early_starts
 from megatron.hotpath.analysis.sources.records.align import KeptPart, align
 from megatron.hotpath.analysis.sources.records.attempts import Attempt
 from megatron.hotpath.analysis.sources.records.files import read_file, read_or_sample
@@ -24,6 +25,7 @@ from megatron.hotpath.base.errors import HotpathError, UsageError
 from megatron.hotpath.base.text import counted, name_numbers
 from megatron.hotpath.base.workers import WorkerDied
 from megatron.hotpath.formats.phases import PHASES, WARM_UP_STEPS
+from megatron.hotpath.formats.pulse import job_folders
 from megatron.hotpath.formats.record import COUNTS, FILE_NAME, Start
 
 _ENOUGH_STEPS = 3  # the fewest steps that are worth judging
@@ -46,14 +48,19 @@ def record_files(path: Path) -> list[Path]:
     return below[0] if below else []
 
 
-def load_run(path: str | Path, window: range | None = None, attempt: int | None = None) -> Run:
-    """Read the steps in `window`, or all steps.
+def load_run(
+    path: str | Path,
+    window: range | None = None,
+    attempt: int | None = None,
+    model: int | None = None,
+) -> Run:
+    """Read the steps in `window`, or all steps, of the model with that number or else the first.
 
     Warm-up steps, and steps that an audit or a profiler slowed, are left out if enough others
     remain.
     """
     paths = _require_files(Path(path))
-    files, sample = read_or_sample(paths, window or ALL_STEPS, attempt)
+    files, sample = read_or_sample(paths, window or ALL_STEPS, attempt, model)
     directory = files[0].path.parent
     if not (found := attempts.group(files)):
         raise UsageError(f"{directory} has no readable step record: no file has its start line")
@@ -67,7 +74,7 @@ def load_run(path: str | Path, window: range | None = None, attempt: int | None 
     warnings += _gap_warnings(ranks, recorded, shown[-1].start)
     watched = _watched_steps(shown, recorded, warnings)
     unwatched = np.setdiff1d(recorded, watched)
-    steps = _after_warm_up(unwatched, {each.start.first_step for each in shown}, warnings)
+    steps = _after_warm_up(unwatched, shown, warnings)
     sample = sample and sample.among(steps)
     read = np.unique(sample.stand_ins) if sample else steps
     rows = [parts for parts in ranks.values() if np.isin(read, _recorded(parts)).any()]
@@ -76,7 +83,7 @@ def load_run(path: str | Path, window: range | None = None, attempt: int | None 
         figures, np.cumsum([len(PHASES)] * 3 + [len(COUNTS)])
     )
     figures[: 3 * len(PHASES)] /= 1000
-    return Run(
+    run = Run(
         directory=directory,
         starts=[parts[-1].part.start for parts in rows],
         steps=read.tolist(),
@@ -94,11 +101,16 @@ def load_run(path: str | Path, window: range | None = None, attempt: int | None 
         shown=shown,
         warnings=warnings,
     )
+    if not run.starts[0].loop:
+        return run
+    moved = early_starts.move_waits(run.phase_ms, run.wait_ms, run.host_ms, run.on_device)
+    return replace(run, early_ms=moved)
 
 
 def all_parts_of_first_rank(run: Run) -> list[RankAttempt]:
     """Read every step of every attempt again, in brief, from the file of the run's lowest rank."""
-    return read_file(run.shown[-1].parts[0].path, Wanted(brief=True)).parts
+    part = run.shown[-1].parts[0]
+    return read_file(part.path, Wanted(brief=True, model=part.model)).parts
 
 
 @contextlib.contextmanager
@@ -111,7 +123,11 @@ def within_memory() -> Iterator[None]:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    return sorted(file for file in folder.glob("rank-*") if FILE_NAME.fullmatch(file.name))
+    """Return the record in a --hotpath-dir: that of the first job in it that has trained."""
+    for each in job_folders(folder):
+        if files := sorted(f for f in each.glob("rank-*") if FILE_NAME.fullmatch(f.name)):
+            return files
+    return []
 
 
 def _require_files(path: Path) -> list[Path]:
@@ -211,10 +227,10 @@ def _gap_warnings(
     return warnings
 
 
-def _after_warm_up(recorded: Numbers, first_steps: set[int], warnings: list[str]) -> Numbers:
+def _after_warm_up(recorded: Numbers, shown: Sequence[Attempt], warnings: list[str]) -> Numbers:
     """Return the steps without each attempt's warm-up, or with part of it if too few remain."""
     for count, enough in ((WARM_UP_STEPS, _ENOUGH_STEPS), (1, 1)):
-        steps = np.setdiff1d(recorded, [first + i for first in first_steps for i in range(count)])
+        steps = np.setdiff1d(recorded, [s for each in shown for s in each.parts[0].warm_up[:count]])
         if len(steps) >= enough:
             return steps
     warnings.append("Only a first step is recorded, and it includes start-up work.")

@@ -54,7 +54,8 @@ def choose(course: Course, wanted: int) -> Sample:
     # A rank that loses time after the gate delays the others only in their next step.
     excess = course.ordinary_ms / usual - 1
     following = np.append(excess[1:], 0)
-    occasional = (course.checkpoint_ms + course.evaluation_ms) / usual
+    between = (course.outside_ms + course.offload_ms + course.other_models_ms) / usual
+    occasional = (course.checkpoint_ms + course.evaluation_ms) / usual + between
     strata = _classes(
         [
             kinds,
@@ -62,6 +63,7 @@ def choose(course: Course, wanted: int) -> Sample:
             following >= 0.5,
             _magnitude(course.checkpoint_ms / usual),
             course.evaluation_ms > 0,
+            _magnitude(between),
         ]
     )
     lost = np.where(excess >= _UNUSUAL, excess, 0) + following * (following >= 0.5) + occasional

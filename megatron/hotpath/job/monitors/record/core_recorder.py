@@ -52,12 +52,13 @@ class CoreRecorder(Recorder):
         )
 
     def _read_the_gpu(self) -> Callable[[], None] | None:
+        if (device := self._device) is None:
+            return None
+
         def read() -> None:
             with suppress(RuntimeError):  # after a CUDA error, the host's times still stand
                 graph_capture.outside_graph_capture(device.collect)
 
-        if (device := self._device) is None:
-            return None
         return read
 
     def _begin_step(self) -> None:

@@ -70,7 +70,7 @@ class Recorder(phases.Listener):
         self._chunks = start.chunks
         self.rare_waits = slots.timed_waits(in_compute=True)
         self._leads_to = slots.transitions(on_device=clock is not None, pipelined=start.stages > 1)
-        self._device = clock and DeviceTimeline(clock)
+        self._device = DeviceTimeline(clock) if clock else None
         self._writer = Writer(directory, start, allocator, gpu, self._read_the_gpu())
         self._outer: list[int] = []
         self._spent = [0.0] * slots.COUNT

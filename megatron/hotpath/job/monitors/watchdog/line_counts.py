@@ -20,7 +20,7 @@ class LineCounts:
         self._progress = progress
         self._in_steps: Counter[str] = Counter()
         self._outside: Counter[str] = Counter()
-        self._samples_in_steps = self._samples = 0
+        self._samples = 0
 
     def sample(self) -> bool:
         """Take a sample, once the steps have warmed up. Return whether the next is due soon."""
@@ -30,7 +30,6 @@ class LineCounts:
         in_step, is_outside = progress.ordinary, not phases.stack
         stack = rank_stacks.training_stack(progress.thread)
         self._samples += 1
-        self._samples_in_steps += in_step
         if stack and (in_step or is_outside) and not rank_stacks.is_waiting(stack):
             counts = self._in_steps if in_step else self._outside
             if (line := frames.own_line(stack)) in counts or len(counts) < _MOST_LINES:
@@ -43,4 +42,4 @@ class LineCounts:
             dict(counts.copy().most_common(pulse.MOST_LINES))
             for counts in (self._in_steps, self._outside)
         )
-        heartbeat.samples_in_steps = self._samples_in_steps
+        heartbeat.samples = self._samples

@@ -3,6 +3,7 @@
 This is the only part of the watchdog that runs on the training thread.
 """
 
+import bisect
 import contextlib
 import errno
 import re
@@ -31,7 +32,7 @@ _OCCASIONAL = (Phase.CHECKPOINT, Phase.EVALUATION, Phase.OFFLOAD)
 _MOST_MARKS = 100_000  # a user's own loop may have no iteration, which would empty the list
 # Characters of an error's text. Redaction comes before the cut, since it finds only whole secrets.
 _MOST_READ, _MOST_KEPT = 100_000, 500
-_USUAL_STEPS = 9
+_USUAL_STEPS, _PERIOD_STEPS = 9, 64
 _STALL_SECONDS, _LATELY_STEPS = 0.3, 1000
 _COMMUNICATION_WORDS = (
     "gloo",
@@ -64,8 +65,9 @@ class Progress(phases.Listener):
         # The marks of the recent ordinary steps, of the model that trained last and of each.
         self.usual: deque[list[float]] = deque()
         self._usual_of: dict[int, deque[list[float]]] = {}
-        # The longest time between two steps, in a loop on Core, and when the latest step ended.
-        self.longest_gap = self._step_ended = 0.0
+        # The longest time between two steps, in a loop on Core, and when the latest ended.
+        self.longest_gap = 0.0
+        self._steps_ended: deque[float] = deque(maxlen=_PERIOD_STEPS)
         self._gap_before_training = 0.0
         self.on_failure: Callable[[], None] = lambda: None
         self.failure: pulse.Failure | None = None
@@ -83,8 +85,8 @@ class Progress(phases.Listener):
             self.marks = [now := monotonic()]
             self.in_step, self._ordinary = True, phases.model in self._usual_of
             self.usual = self._usual_of.get(phases.model, deque())
-            if self._step_ended:
-                self.longest_gap = max(self.longest_gap, now - self._step_ended)
+            if self._steps_ended:
+                self.longest_gap = max(self.longest_gap, now - self._steps_ended[-1])
         else:
             self.marks.append(monotonic())
             if phase in _OCCASIONAL:
@@ -98,7 +100,7 @@ class Progress(phases.Listener):
             self.note_error(error)
         elif phase is _ITERATION:
             self.steps_done += 1
-            self._step_ended = marks[-1]
+            self._steps_ended.append(marks[-1])
             if phases.model not in self._usual_of:
                 self.usual = self._usual_of[phases.model] = deque(maxlen=_USUAL_STEPS)
             if self._ordinary:
@@ -120,6 +122,12 @@ class Progress(phases.Listener):
         """
         early = self.steps_done < pulse.STEPS_THAT_SHOW_THE_GAPS
         return max(self.longest_gap, self._gap_before_training if early else 0)
+
+    def period_seconds(self, span: float) -> float:
+        """Return the mean time between updates, in the `span` seconds that lately had the most."""
+        ends = list(self._steps_ended)
+        most = max((bisect.bisect(ends, end + span) - i for i, end in enumerate(ends)), default=0)
+        return span / most if most < len(ends) else 0.0
 
     def leave_the_loop(self) -> None:
         self.phase_outside_steps, self.marks = pulse.SHUTDOWN, [monotonic()]

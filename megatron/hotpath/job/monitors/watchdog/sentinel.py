@@ -85,7 +85,7 @@ class Sentinel:
 def _stack_dump(memory: int | None, layout: remote_stacks.Layout | None) -> str:
     """Return the rank's stacks in faulthandler's format, or none if they change as we read."""
     found: dict[int, list[remote_stacks.Frame]] = {0: []}
-    with contextlib.suppress(OSError, ValueError, OverflowError, struct.error):
+    with contextlib.suppress(OSError, ValueError, OverflowError, KeyError, struct.error):
         if memory is not None and layout:
             first, second = (remote_stacks.stacks(memory, layout) for _ in range(2))
             found = (

@@ -31,7 +31,7 @@ from megatron.hotpath.formats.pulse import (
     StallSnapshot,
 )
 from megatron.hotpath.formats.record import model_names
-from megatron.hotpath.formats.request import POLL_SECONDS
+from megatron.hotpath.formats.request import LEAD_SECONDS, POLL_SECONDS
 from megatron.hotpath.job.loops import CORE
 from megatron.hotpath.job.monitors.watchdog import flight_recorder, rank_stacks
 from megatron.hotpath.job.monitors.watchdog.activity import Activity
@@ -210,6 +210,7 @@ class Watchdog:
             heartbeat.limit_seconds = PATIENT_SECONDS  # this may be the first rollout
         if models[1:] and phases.model <= len(models):
             heartbeat.model = model_names([m.has_value_head for m in models])[phases.model - 1]
+        heartbeat.period_seconds = progress.period_seconds(LEAD_SECONDS)
         self._sampler.lines.add_to(heartbeat)
 
     @functools.cached_property
