@@ -166,6 +166,8 @@ class Trainer:
 
 
 class ValueHead(torch.nn.Linear):
+    gather_output = sequence_parallel = False
+
     def forward(self, hidden, **_options):
         return super().forward(hidden), None
 

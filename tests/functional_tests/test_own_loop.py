@@ -87,7 +87,7 @@ def test_the_time_between_updates_is_accounted_for(tmp_path):
     found = report(tmp_path)
     seconds = found["seconds"]
     # Rank 0 waits for the longer rollout in its next step, but after the last it only exits.
-    assert 4.5 < seconds["outside"] + seconds["saves"] and seconds["saves"] >= 1.5
+    assert seconds["outside"] + seconds["saves"] > 4.5 and seconds["saves"] >= 1.5
     assert seconds["evaluation"] > 0 and seconds["offload"] > 0
     assert (found["first_step"], found["last_step"]) == (103, 112) and found["tokens_per_second"]
     assert found["verdict"] == "findings" and not findings(found, "unexplained")
@@ -177,13 +177,17 @@ def test_a_running_loop_answers_captures(tmp_path):
     found = {}
 
     def ask(_):
-        hanging.wait_until(lambda: hanging.look(tmp_path).get("step_ms"))
-        for kind in ("audit", "modules"):
-            found[kind] = asking.text("capture", tmp_path / "run", kind, "--timeout", 90)
+        hanging.wait_until(lambda: (hanging.look(tmp_path).get("step") or 0) > 12)
+        for kind in ("audit", "profile"):
+            found[kind] = asking.document("capture", tmp_path / "run", kind, "--timeout", 90)
         return True
 
     run(tmp_path, steps=10**6, rollout=[1.0], with_={"meanwhile": ask, "ranks": 1})
-    assert line("the loop's own wait") in found["audit"] and "self_attention" in found["modules"]
+    (audit,) = found["audit"]["answers"]
+    assert line("the loop's own wait") in "".join(audit["audit"])
+    traced = asking.document("trace", found["profile"]["directory"])
+    assert "--" not in "".join(finding["advice"] for finding in traced["findings"])
+    assert traced["budget"]["ideal"] > 0
 
 
 @slow

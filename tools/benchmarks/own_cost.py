@@ -10,6 +10,7 @@ without it. Instructions understate code that runs once a step, since that misse
 
 import argparse
 import concurrent.futures
+import itertools
 import re
 import shutil
 import statistics
@@ -26,6 +27,7 @@ sys.path.append(str(turns.PROBE.parents[1]))
 from tests import jobs
 
 WORLD = 8
+LOOPS = {"megatron-lm": "Megatron-LM's", "core": "One's own"}
 WARM_UP, COUNTED, TIMED = 4, 3, 100  # steps
 FLAGS = f"{COMMON} {MODELS['medium']} --global-batch-size {SAMPLES_A_RANK * WORLD}".split()
 _REQUESTS = """
@@ -41,7 +43,16 @@ def _run(folder: Path, variant: str, core: str, steps: int, change: Any, **optio
     return jobs.probe(folder, *flags, ranks=1, device="cuda", core_version=core, **options)
 
 
-def instructions(folder: Path, variant: str, core: str) -> float:
+def _run_core_loop(folder: Path, variant: str, core: str, *words: object, **options: Any) -> Any:
+    script = ["-m", "megatron.hotpath.run", Path(__file__).with_name("core_loop.py")]
+    flags = [*VARIANTS[variant].split(), *(["--hotpath-dir", "run"] * (variant == "watched"))]
+    options |= {"script": script, "env": {"PYTHONHASHSEED": 0}, "timeout": 3600}
+    return jobs.run(
+        folder, WARM_UP, *words, *flags, ranks=1, device="cuda", core_version=core, **options
+    )
+
+
+def instructions(folder: Path, variant: str, core: str, loop: str) -> float:
     """Return the median count of a step, over the two busiest threads."""
     folder.mkdir()
     library = folder / "requests.so"
@@ -49,7 +60,10 @@ def instructions(folder: Path, variant: str, core: str) -> float:
     subprocess.run(compile_, input=_REQUESTS, text=True, check=True)
     valgrind = "valgrind -q --tool=callgrind --instr-atstart=no --separate-threads=yes"
     prefix = [*valgrind.split(), "--callgrind-out-file=counts"]
-    _run(folder, variant, core, COUNTED, {"callgrind": str(library)}, prefix=prefix)
+    if loop == "core":
+        _run_core_loop(folder, variant, core, COUNTED + 1, library, prefix=prefix)
+    else:
+        _run(folder, variant, core, COUNTED, {"callgrind": str(library)}, prefix=prefix)
 
     def total(file: Path) -> int:
         return sum(map(int, re.findall(rb"^totals: (\d+)", file.read_bytes(), re.MULTILINE)))
@@ -59,8 +73,11 @@ def instructions(folder: Path, variant: str, core: str) -> float:
     return statistics.median(sum(sorted(threads)[-2:]) for threads in dumps)
 
 
-def our_threads_share(folder: Path, core: str) -> float:
+def our_threads_share(folder: Path, core: str, loop: str) -> float:
     """Return our threads' CPU time, over that of the rest of the process."""
+    if loop == "core":
+        output = _run_core_loop(folder, "watched", core, TIMED).output
+        return float(output.partition("other threads:")[2].split()[0])
     job = _run(folder, "watched", core, TIMED, {"thread_times": True}, forked=False)
     steps = job.steps[0][WARM_UP:]
     ours = steps[-1]["other_threads_seconds"] - steps[0]["other_threads_seconds"]
@@ -70,23 +87,27 @@ def our_threads_share(folder: Path, core: str) -> float:
 def main(scratch: Path) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cores", nargs="+", default=[jobs.INSTALLED], help="others are fetched")
-    cores = parser.parse_args().cores
+    parser.add_argument("--loops", nargs="+", default=list(LOOPS), choices=LOOPS)
+    options = parser.parse_args()
     if not (shutil.which("valgrind") and "SIMGPU_WORLD_SIZE" in jobs.environment()):
         return print("Our own cost: left out here, since it needs valgrind and the simulated GPU")
     print("\nOur own cost, with Transformer Engine, simulated\n")
-    print("| Core | Million instructions, bare / watched | More | Our threads' CPU time | Sum |")
-    print("|---" * 5 + "|")
-    for core in cores:
+    print("| Loop | Core | Million instructions, bare / watched | More | Our threads | Sum |")
+    print("|---" * 6 + "|")
+    for loop, core in itertools.product(options.loops, options.cores):
         with concurrent.futures.ThreadPoolExecutor() as pool:
             counts = [
-                pool.submit(instructions, scratch / f"{core}-{variant}", variant, core)
+                pool.submit(instructions, scratch / f"{loop}-{core}-{variant}", variant, core, loop)
                 for variant in ("bare", "watched")
             ]
         bare, watched = (count.result() for count in counts)
-        more, threads = watched / bare - 1, our_threads_share(scratch / core, core)
+        more, threads = (
+            watched / bare - 1,
+            our_threads_share(scratch / f"{loop}-{core}", core, loop),
+        )
         cells = [f"{bare / 1e6:.1f} / {watched / 1e6:.1f}"]
         cells += [f"{share:.2%}" for share in (more, threads, more + threads)]
-        print(f"| {core} | {' | '.join(cells)} |", flush=True)
+        print(f"| {LOOPS[loop]} | {core} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

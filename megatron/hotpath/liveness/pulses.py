@@ -157,7 +157,7 @@ def read(directory: Path) -> Job:
     found, read_at = {}, {}
     # Read the oldest first, so that reading the rest counts towards the wait for it to change.
     for rank in sorted(files, key=lambda rank: _modified_at(files[rank])):
-        found[rank], read_at[rank] = _read_heartbeat(files[rank]), time.monotonic()
+        found[rank], read_at[rank] = read_heartbeat(files[rank]), time.monotonic()
     found = dict(sorted(found.items()))
     dumps_before = {
         rank: read_stack_dump(_stacks_file(directory, rank))
@@ -224,7 +224,7 @@ def _modified_at(path: Path) -> float:
     return 0
 
 
-def _read_heartbeat(path: Path) -> Heartbeat | None:
+def read_heartbeat(path: Path) -> Heartbeat | None:
     line = b""
     for _ in range(2):  # the rank may be overwriting it just now
         try:
@@ -275,7 +275,7 @@ def _ranks_still_writing(
         time.sleep(max(0, min(deadline - time.monotonic(), 0.5)))
         left = deadline - time.monotonic()  # so the last read begins after the deadline
         for rank in list(doubtful):
-            if (again := _read_heartbeat(files[rank])) and again != found[rank]:
+            if (again := read_heartbeat(files[rank])) and again != found[rank]:
                 found[rank] = again
                 doubtful.remove(rank)
                 alive.update([] if again.ending else [rank])

@@ -1,6 +1,7 @@
 """Judges the time between two updates, which only a loop on Core has."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,9 +21,9 @@ _DOING = {
 }
 _ADVICE = {
     "outside": (
-        "A faster step would gain little. If this is a rollout, shorten it, give it more GPUs, or "
-        "let it run while the model trains. If it is loading or logging, move it to the "
-        "background. `hotpath capture DIR stacks` shows what each rank is doing."
+        "If this is a rollout, shorten it, give it more GPUs, or let it run while the model "
+        "trains. If it is loading or logging, move it to the background. "
+        "`hotpath capture DIR stacks` shows what each rank is doing."
     ),
     "evaluation": (
         "Forward-only passes keep no activations, so give them larger microbatches than training "
@@ -37,15 +38,28 @@ _ADVICE = {
 
 def find(run: Run, thresholds: Thresholds) -> Iterator[Finding]:
     """Yield a finding if little of the time goes to training, and one for ranks that are late."""
-    if run.starts[0].loop:
-        yield from _little_training(run)
-        yield from _late_ranks(run, thresholds)
+    if run.starts[0].loop and not run.traced:
+        yield from (late := list(_late_ranks(run, thresholds)))
+        yield from _little_training(run, sum(finding.ms_per_step or 0 for finding in late))
 
 
-def _little_training(run: Run) -> Iterator[Finding]:
+def merged(findings: Sequence[Finding], between: Iterable[Finding]) -> list[Finding]:
+    """Return both kinds of finding, with only one for a rank that is late in its steps too."""
+    found = list(findings)
+    for new in between:
+        same = (f for f in found if (f.cause, list(f.ranks)) == (new.cause, list(new.ranks)))
+        if old := next(same, None):
+            found.remove(old)
+            ms = (old.ms_per_step or 0) + (new.ms_per_step or 0)
+            new = replace(old, ms_per_step=ms, evidence=f"{old.evidence} {new.evidence}")
+        found.append(new)
+    return found
+
+
+def _little_training(run: Run, straggler_ms: float) -> Iterator[Finding]:
     period = run.per_step(run.total_ms) or 1
     ms = {phase: run.per_step(run.phase_ms[phase]) for phase in _DOING}
-    if sum(ms.values()) < _LEAST_SHARE * period:
+    if sum(ms.values()) - straggler_ms < _LEAST_SHARE * period:
         return
     training = run.per_step(run.ordinary_ms + run.phase_ms["other_models"])
     longest, *_ = by_size = sorted(ms, key=lambda phase: -ms[phase])

@@ -32,13 +32,8 @@ _ADVICE: dict[Cause, str] = {
     "slow call holds up every rank.",
     "host_sync": "Keep the value on the GPU, or read it a step later; copy to and from pinned "
     "memory with non_blocking=True.",
-    "allocator": sentences(
-        Setup(),  # a trace has no settings
-        "The caching allocator is still going to the driver. Remove empty_cache() calls, and leave "
-        "more memory free.",
-        table.KEEP_THE_CACHE,
-        table.EXPANDABLE_SEGMENTS,
-    ),
+    "allocator": "The caching allocator is still going to the driver. Remove empty_cache() calls, "
+    "and leave more memory free.",
 }
 _LIBRARIES = ("torch/", "numpy/", "<frozen", "pathlib", "logging/")
 
@@ -194,10 +189,16 @@ class CallSiteCauses:
             cause,
             ranks_of(run, rows),
             f"{evidence} {_describe_caller(top_sites[0])}" if top_sites else evidence,
-            known.advice if known else _ADVICE[cause],
+            known.advice if known else _advice(cause, run),
             Fix({part: ms * share for part, ms in own.items()}),
             patch=known.patch if known else None,
         )
+
+
+def _advice(cause: Cause, run: Run) -> str:
+    more = (table.KEEP_THE_CACHE, table.EXPANDABLE_SEGMENTS) if cause == "allocator" else ()
+    setup = Setup(other_loop=run.starts[0].loop)  # a trace has no settings
+    return sentences(setup, _ADVICE[cause], *more)
 
 
 def _saved_ms(candidate: Candidate) -> float:

@@ -176,7 +176,7 @@ def diagnose(run: Run, calls: Sequence[Candidate] = ()) -> Diagnosis:
     budget["unexplained"] = run.per_step(mean(run.total_ms, axis=0)) - sum(budget.values())
 
     findings = [*ledger.findings.values(), *setup_costs.exposed_comm(model)]
-    findings += between.find(run, thresholds)
+    findings = between.merged(findings, between.find(run, thresholds))
     if pipeline:
         findings += setup_costs.pipeline_bubble(model, pipeline, predictions)
     findings += setup_costs.launch_bound(run, on_calls_ms)

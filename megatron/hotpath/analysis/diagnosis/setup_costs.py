@@ -179,6 +179,11 @@ def _in_one_graph(run: Run) -> bool:
 
 def blind_spots(model: StepModel) -> Iterator[str]:
     """Yield a warning for each thing that the model cannot see in this run."""
+    if len(model.run.ranks) > 1 and setup_of(model.run).has("use_torch_ddp"):
+        yield (
+            "torch's DistributedDataParallel waits for other ranks inside backward, where that "
+            "counts as work. So a slow rank can be missed: take a profile."
+        )
     if _in_one_graph(model.run):
         yield (
             "Backward counts as forward here, as under a CUDA graph of the whole iteration. Waits "

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
+import msgspec
 import numpy as np
 
 from megatron.hotpath.analysis.diagnosis.call_sites import CallSiteCauses
@@ -17,6 +18,7 @@ from megatron.hotpath.analysis.findings import Finding
 from megatron.hotpath.analysis.grids import Grid, Series
 from megatron.hotpath.analysis.model.predictions import PipelineSummary
 from megatron.hotpath.analysis.sources.run import Run
+from megatron.hotpath.analysis.sources.traces import captured
 from megatron.hotpath.analysis.sources.traces.arrivals import Arrivals
 from megatron.hotpath.analysis.sources.traces.as_run import as_run
 from megatron.hotpath.analysis.sources.traces.host_run import host_run
@@ -65,6 +67,10 @@ def analyze_traces(paths: Iterable[str | Path], fail_on: Sequence[str] = ()) -> 
     """Read the traces at `paths` and judge the job. `fail_on` holds the causes of --fail-on."""
     job = load_job(paths)
     run, marked = as_run(job), job.ranks[0].has_steps
+    if loop := captured.loop_of(job.ranks[0]):
+        run = replace(run, starts=[msgspec.structs.replace(s, loop=loop) for s in run.starts])
+        for summary in job.summaries:
+            captured.reword_known_sites(summary, loop)
     calls, compiles = CallSiteCauses(run, job.ranks), TracedCompiles(run, job.ranks)
     diagnosis = diagnose(run, [*compiles.candidates, *calls.candidates])
     findings = diagnosis.findings

@@ -32,6 +32,7 @@ class Model:
     number: int
     shape: tuple[str, int]  # its class, and how many parameters it has on this rank
     has_value_head: bool
+    in_torchs_ddp: bool
     module: weakref.ref[Any] | None = None  # its first chunk, without any wrapper
     last_step: int = -1
     optimizer_id: int | None = None  # of the optimizer that made its latest update
@@ -125,7 +126,11 @@ class Core(Loop):
             gc.collect()  # a model that the loop has dropped may be in a reference cycle
         if gone := [model for model in alike if not (model.module and model.module())]:
             return gone[0]
-        self.models.append(Model(len(self.models) + 1, shape, _has_value_head(chunks)))
+        in_torchs_ddp = "torch.nn.parallel.distributed:forward" in frames.callers() or any(
+            isinstance(chunk, torch.nn.parallel.DistributedDataParallel) for chunk in chunks
+        )
+        number = len(self.models) + 1
+        self.models.append(Model(number, shape, _has_value_head(chunks), in_torchs_ddp))
         return self.models[-1]
 
     @property
@@ -144,7 +149,8 @@ class Core(Loop):
 
     def configs(self, section: str) -> list[Any]:
         if section == "dist":
-            return [SimpleNamespace(distributed_timeout_minutes=_timeout_minutes())]
+            minutes, ddp = _timeout_minutes(), bool(self.trained and self.trained.in_torchs_ddp)
+            return [SimpleNamespace(distributed_timeout_minutes=minutes, use_torch_ddp=ddp)]
         name = {"model": "config", "ddp": "ddp_config"}.get(section, "")
         holders = (each for chunk in self.model()[:1] for each in (chunk, unwrapped(chunk)))
         return [config for each in holders if (config := getattr(each, name, None))][:1]

@@ -38,6 +38,7 @@ _OFFLOADS = (
     f"{_OPTIMIZER}:MegatronOptimizer.restore_from_cpu",
     *(f"swift.megatron.trainers.utils:{name}" for name in _MOVES),
     *(f"verl.utils.megatron_utils:{name}" for name in _MOVES),
+    "verl.utils.memory_utils:aggressive_empty_cache",
     "torch_memory_saver.entrypoint:TorchMemorySaver.pause",  # which slime calls
     "torch_memory_saver.entrypoint:TorchMemorySaver.resume",
 )

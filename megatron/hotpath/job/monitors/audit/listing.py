@@ -4,6 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 from megatron.hotpath.base.text import counted, name_numbers, one_line
@@ -80,8 +81,12 @@ def _section(
             sites[site][rank] = seen[site]
     count = max(sum(seen[s].count for s in sites if s in seen) for seen in ranks.values())
     yield f"{heading}: {count or 'none'}"
+    # Leave out the outer frames that all the stacks have, but for the last of them.
+    depths = zip(*(site.stack for site in sites), strict=False)
+    shared = sum(1 for _ in takewhile(lambda at: len(sites) > 1 and len(set(at)) == 1, depths))
     for site in sorted(sites, key=lambda site: -_seconds(sites[site])):
-        yield from map(one_line, _describe(site, sites[site], why(site)))
+        shown = site._replace(stack=site.stack[max(0, min(shared - 1, len(site.stack) - 4)) :])
+        yield from map(one_line, _describe(shown, sites[site], why(site)))
 
 
 def _seconds(by_rank: TallyByRank) -> float:

@@ -59,10 +59,12 @@ class Tally:
 
 
 def _stack(frame: FrameType | None) -> tuple[Frame, ...]:
-    """Return the stack from Megatron's `train`, or a loader worker's loop, down to `frame`."""
+    """Return the stack from Megatron's `train`, the script or a loader worker's loop down to `frame`."""
     frames: list[Frame] = []
     while frame is not None:
         file, function = frame.f_code.co_filename, frame.f_code.co_qualname
+        if file == "<frozen runpy>":  # what is above this only launched the script
+            break
         if file.startswith("<frozen importlib"):  # an import is one site, however deep it goes
             frames = [Frame("<import>", 0, "import")]
         elif not (stacks.has_role(file, stacks.Role.HIDDEN) or file.endswith(_WRAPPERS)):

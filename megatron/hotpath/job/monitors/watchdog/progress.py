@@ -127,7 +127,9 @@ class Progress(phases.Listener):
         """Return the mean time between updates, in the `span` seconds that lately had the most."""
         ends = list(self._steps_ended)
         most = max((bisect.bisect(ends, end + span) - i for i, end in enumerate(ends)), default=0)
-        return span / most if most < len(ends) else 0.0
+        if most < len(ends):
+            return span / most
+        return (ends[-1] - ends[0]) / len(ends) if ends else 0.0  # they all fit in one span
 
     def leave_the_loop(self) -> None:
         self.phase_outside_steps, self.marks = pulse.SHUTDOWN, [monotonic()]
