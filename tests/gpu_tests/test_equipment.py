@@ -50,8 +50,8 @@ with torch.cuda.graph(torch.cuda.CUDAGraph()):
 """
 
 
-def python(*arguments, **options):
-    return venvs.run(sys.executable, "-c", *arguments, env=jobs.environment(), **options)
+def python(*arguments, check=True, **env):
+    return venvs.run(sys.executable, "-c", *arguments, env=jobs.environment(**env), check=check)
 
 
 def test_known_waits_are_counted():
@@ -59,6 +59,16 @@ def test_known_waits_are_counted():
     assert counts.pop(HIDDEN_WAIT) == [0, 1]
     assert {action: waits for action, (waits, _) in counts.items()} == KNOWN_WAITS
     assert counts["pinned.copy_(x, non_blocking=True)"] == [0, 0]
+
+
+def test_values_keep_the_waits_of_masks_and_repeats():
+    known = {
+        "x[x > 0] = 1": 0,
+        "x[x > 0] = x + 1": 1,
+        "x.repeat_interleave(x.long().clamp(1, 1), output_size=2)": 0,
+    }
+    counts = json.loads(python(COUNT, *known, SIMGPU_VALUES=1).stdout)
+    assert {action: waits for action, (waits, _) in counts.items()} == known
 
 
 def test_a_kernel_of_known_length_is_measured_and_waited_for():
@@ -120,6 +130,39 @@ def test_comparisons_answer_from_the_values(values):
     ones = torch.ones(3, device="cuda")
     for same in (torch.equal, torch.allclose):
         assert same(ones, ones * 1) and not same(ones, ones * 2)
+
+
+def _written(x, mask, value):
+    x[mask] = value
+    return x
+
+
+def _gradient_through_a_mask(x):
+    x[x > 2].square().sum().backward()
+    return x.grad
+
+
+def _nested_rows(x):
+    offsets = x.new_tensor([0, 1, 4, 6], dtype=torch.long)
+    rows = torch.nested.nested_tensor_from_jagged(x.flatten(), offsets).unbind()
+    return torch.stack([row.sum() for row in rows])
+
+
+SHAPED_BY_VALUES = {
+    "repeats": lambda x: x.repeat_interleave(x[0].long(), dim=1),
+    "repeats of a known size": lambda x: x.repeat_interleave(x[0].long(), dim=1, output_size=3),
+    "a mask's write": lambda x: _written(x, x > 2, -x[0]),
+    "a mask's write of columns": lambda x: _written(x, (slice(None), x[0] > 0), -x[:, :2]),
+    "a mask's fill": lambda x: _written(x, x > 2, 7),
+    "a mask's gradient": lambda x: _gradient_through_a_mask(x.requires_grad_()),
+    "a nested tensor's rows": _nested_rows,
+}
+
+
+@pytest.mark.parametrize("action", SHAPED_BY_VALUES.values(), ids=SHAPED_BY_VALUES)
+def test_a_shape_that_depends_on_values_is_the_cpus(values, action):
+    on_gpu, on_cpu = (action(torch.arange(6.0, device=d).view(2, 3)) for d in ("cuda", "cpu"))
+    assert on_gpu.tolist() == on_cpu.tolist()
 
 
 def test_fused_kernels_agree_with_plain_torch_on_packed_sequences(tmp_path):

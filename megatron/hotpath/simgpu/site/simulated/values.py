@@ -25,6 +25,7 @@ _NOTHING_TO_COMPUTE = {
 }
 # On CUDA, these operations read their output's size from memory that a kernel should have written.
 _SIZED_BY_VALUES = {"nonzero", "masked_select", "_unique2", "unique_consecutive", "bincount"}
+_INDEXED_WRITES = {"index_put", "index_put_", "_index_put_impl_"}
 
 _recording: Any = None  # the computations of the graph under capture
 _calls_recorded = 0  # how many of the library's captured NCCL calls are in a recording
@@ -130,18 +131,35 @@ def _redo(op: Any, seeds: Any, args: Any, kwargs: Any, out: Tensor) -> None:
                 target.copy_(value.reshape(target.shape))
 
 
-def _sized_by_values(op: Any, given: Any) -> bool:
+def _sized_by_values(op: Any, given: Any, kwargs: Any) -> bool:
+    if op._opname == "repeat_interleave":
+        return kwargs.get("output_size") is None
     masked = op._opname == "index" and any(index.dtype is torch.bool for index in given[1:])
     return masked or op._opname in _SIZED_BY_VALUES
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.is_cuda and index.dtype is torch.bool
+
+
+def _without_masks(indices: Any, value: Tensor, accumulate: bool = False, *_: Any) -> Any:
+    """Return the indices of a write, with each mask turned into the positions that it selects.
+
+    CUDA does the same, and waits for their number, unless it fills one mask with a CPU scalar.
+    """
+    if len(_tensors(indices)) == 1 and value.numel() == 1 and value.is_cpu and not accumulate:
+        return indices
+    parts = [index.nonzero().unbind(1) if _is_mask(index) else [index] for index in indices]
+    return list(itertools.chain(*parts))
 
 
 class _Values(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if types:  # a tensor subclass, which will call plain operations, even to make a view
+            return NotImplemented
         if op.is_view or op._opname in _NOTHING_TO_COMPUTE or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
-        if types:  # a tensor subclass, which will call plain operations
-            return NotImplemented
         given = _tensors([args, list(kwargs.values())])
         on_gpu = any(tensor.is_cuda for tensor in given)
         if not on_gpu and getattr(kwargs.get("device"), "type", None) != "cuda":
@@ -149,9 +167,12 @@ class _Values(TorchDispatchMode):
         if op.namespace != "aten":  # such as a collective: compute the operations that it calls
             with self:
                 return op.redispatch(_CUDA_KERNEL, *args, **kwargs)
-        if _sized_by_values(op, given):  # uploading the result stands for the real one's wait
+        if _sized_by_values(op, given, kwargs):  # the result's upload stands for the real wait
             result = op(*on_host(args), **kwargs)
             return result.cuda() if torch.is_tensor(result) else tuple(t.cuda() for t in result)
+        if op._opname in _INDEXED_WRITES:
+            with self:
+                args = (args[0], _without_masks(*args[1:]), *args[2:])
 
         seeds = _seeds(kwargs) if torch.Tag.nondeterministic_seeded in op.tags else None
         with computed_here():
