@@ -139,7 +139,7 @@ def _written(x, mask, value):
 
 def _gradient_through_a_mask(x):
     x[x > 2].square().sum().backward()
-    return x.grad
+    return x.grad.data
 
 
 def _nested_rows(x):

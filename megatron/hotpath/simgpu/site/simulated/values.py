@@ -156,8 +156,8 @@ def _without_masks(indices: Any, value: Tensor, accumulate: bool = False, *_: An
 class _Values(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if types:  # a tensor subclass, which will call plain operations, even to make a view
-            return NotImplemented
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented  # the subclass will call plain operations, even to make a view
         if op.is_view or op._opname in _NOTHING_TO_COMPUTE or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         given = _tensors([args, list(kwargs.values())])
