@@ -66,7 +66,7 @@ def swift(folder, tiny, *more, **env):
         --tuner_type full --finetune true --micro_batch_size 2 --global_batch_size 4 --lr 1e-3
         --train_iters {STEPS} --save_steps {SAVE_EVERY} --logging_steps 1 --max_length 64
         --dataloader_num_workers 1 --dataset_num_proc 1 --output_dir out --add_version false
-        --no_save_optim true --no_save_rng true --padding_free false --attention_backend unfused
+        --no_save_optim true --no_save_rng true
         --check_model false
         --gradient_accumulation_fusion false --masked_softmax_fusion false
         --cross_entropy_loss_fusion false
@@ -86,8 +86,6 @@ def verl(folder, tiny, **env):
         model.path={tiny}/model data.train_files={tiny}/chats.parquet data.num_workers=0
         data.train_batch_size=4 data.micro_batch_size_per_gpu=2 data.use_dynamic_bsz=False
         data.ignore_input_ids_mismatch=True optim.lr=1e-3
-        engine.use_remove_padding=False model.use_remove_padding=False
-        engine.override_transformer_config.attention_backend=unfused
         +engine.override_transformer_config.gradient_accumulation_fusion=False
         +engine.override_transformer_config.masked_softmax_fusion=False
         trainer.total_training_steps={STEPS} trainer.save_freq={SAVE_EVERY}
