@@ -1,4 +1,4 @@
-"""ms-swift and verl, which are no dependencies of ours, and their commands for a short fine-tuning."""
+"""Fetches ms-swift and verl, which are no dependencies of ours, and fine-tunes with each."""
 
 import json
 import re

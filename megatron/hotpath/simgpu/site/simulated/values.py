@@ -138,6 +138,11 @@ def _sized_by_values(op: Any, given: Any, kwargs: Any) -> bool:
     return masked or op._opname in _SIZED_BY_VALUES
 
 
+def _uploaded(result: Tensor) -> Tensor:
+    """Return `result` on the GPU. The audit would list a call of `cuda` as a wait of its own."""
+    return torch.ops.aten._to_copy.default(result, device=torch.device("cuda"))
+
+
 def _is_mask(index: Tensor | None) -> bool:
     return index is not None and index.is_cuda and index.dtype is torch.bool
 
@@ -169,7 +174,7 @@ class _Values(TorchDispatchMode):
                 return op.redispatch(_CUDA_KERNEL, *args, **kwargs)
         if _sized_by_values(op, given, kwargs):  # the result's upload stands for the real wait
             result = op(*on_host(args), **kwargs)
-            return result.cuda() if torch.is_tensor(result) else tuple(t.cuda() for t in result)
+            return _uploaded(result) if torch.is_tensor(result) else tuple(map(_uploaded, result))
         if op._opname in _INDEXED_WRITES:
             with self:
                 args = (args[0], _without_masks(*args[1:]), *args[2:])
