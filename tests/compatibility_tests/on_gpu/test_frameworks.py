@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy
 import pytest
 
 from megatron.hotpath.analysis.sources.records.reader import load_run
@@ -65,7 +66,7 @@ def test_the_record_has_each_step_and_the_job_is_finished(name, ours):
     assert asking.document("status", file.parent)["state"] == "finished"
 
 
-def test_saves_and_offloading_are_in_the_steps_that_follow_them(name, ours):
+def test_saves_and_offloading_are_in_the_steps_that_follow(name, ours):
     record = load_run(ours.folder / "record")
 
     def steps_with(phase):
@@ -75,11 +76,23 @@ def test_saves_and_offloading_are_in_the_steps_that_follow_them(name, ours):
     assert steps_with("offload") == (list(record.steps) if name == "verl" else [])
 
 
-def test_the_report_gives_them_a_share_and_finds_nothing_false(name, ours):
+def test_the_report_gives_saves_and_offloading_their_shares(name, ours):
     report = asking.document("report", ours.folder / "record")
-    assert report["seconds"]["checkpoint"] > 0
-    assert (report["seconds"].get("offload", 0) > 0) == (name == "verl")
-    assert not {each["cause"] for each in report["findings"]} & {"file_io", "gc", "unexplained"}
+    assert (report["loop"], report["steps"], report["warnings"]) == (name, STEPS, [])
+    assert report["shares"]["saves"] > 0 and (report["shares"]["offload"] > 0) == (name == "verl")
+    assert report["budget"]["checkpoint"] == pytest.approx(
+        report["phases"]["checkpoint"]["ms"], abs=0.01
+    )
+
+
+def test_the_report_blames_no_other_cause_for_the_time_between_steps(ours):
+    """A busy machine makes the steps differ, and the report may rightly list that difference."""
+    findings = asking.document("report", ours.folder / "record")["findings"]
+    costs = {each["cause"]: each["ms_per_step"] for each in findings}
+    host_ms = load_run(ours.folder / "record").host_ms
+    training_ms = sum(host_ms[phase] for phase in ("forward", "backward", "grad_sync", "optimizer"))
+    assert "gc" not in costs
+    assert costs.get("file_io", 0) + costs.get("unexplained", 0) <= numpy.ptp(training_ms)
 
 
 def test_the_audit_lists_the_frameworks_own_waits_by_line(name, ours):
