@@ -45,7 +45,9 @@ def _run(folder: Path, variant: str, core: str, steps: int, change: Any, **optio
 
 def _run_core_loop(folder: Path, variant: str, core: str, *words: object, **options: Any) -> Any:
     script = ["-m", "megatron.hotpath.run", Path(__file__).with_name("core_loop.py")]
-    flags = [*VARIANTS[variant].split(), *(["--hotpath-dir", "run"] * (variant == "watched"))]
+    flags = ["--hotpath-disable", "all"]
+    if variant == "watched":  # a folder turns on the record and the watchdog
+        flags += ["--hotpath-dir", "run", "--hotpath-enable", "audit,nvtx-ranges,deferred-checks"]
     options |= {"script": script, "env": {"PYTHONHASHSEED": 0}, "timeout": 3600}
     return jobs.run(
         folder, WARM_UP, *words, *flags, ranks=1, device="cuda", core_version=core, **options

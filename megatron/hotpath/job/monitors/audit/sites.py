@@ -59,7 +59,7 @@ class Tally:
 
 
 def _stack(frame: FrameType | None) -> tuple[Frame, ...]:
-    """Return the stack from Megatron's `train`, the script or a loader worker's loop down to `frame`."""
+    """Return the stack down to `frame`, from Megatron's `train`, the script or a loader's loop."""
     frames: list[Frame] = []
     while frame is not None:
         file, function = frame.f_code.co_filename, frame.f_code.co_qualname
