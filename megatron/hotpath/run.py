@@ -56,7 +56,7 @@ def main() -> None:
         else:
             runpy.run_path(target, run_name="__main__")
     except SystemExit as leaving:
-        CORE.exit_request = leaving
+        CORE.exit_request = CORE.exit_request or leaving
         raise
 
 

@@ -29,6 +29,7 @@ from tests import jobs
 WORLD = 8
 LOOPS = {"megatron-lm": "Megatron-LM's", "core": "One's own"}
 WARM_UP, COUNTED, TIMED = 4, 3, 100  # steps
+SETTLED = 30  # by this step of a loop on Core, the watchdog has taken its one burst of samples
 FLAGS = f"{COMMON} {MODELS['medium']} --global-batch-size {SAMPLES_A_RANK * WORLD}".split()
 _REQUESTS = """
 #include <valgrind/callgrind.h>
@@ -49,9 +50,7 @@ def _run_core_loop(folder: Path, variant: str, core: str, *words: object, **opti
     if variant == "watched":  # a folder turns on the record and the watchdog
         flags += ["--hotpath-dir", "run", "--hotpath-enable", "audit,nvtx-ranges,deferred-checks"]
     options |= {"script": script, "env": {"PYTHONHASHSEED": 0}, "timeout": 3600}
-    return jobs.run(
-        folder, WARM_UP, *words, *flags, ranks=1, device="cuda", core_version=core, **options
-    )
+    return jobs.run(folder, *words, *flags, ranks=1, device="cuda", core_version=core, **options)
 
 
 def instructions(folder: Path, variant: str, core: str, loop: str) -> float:
@@ -63,7 +62,7 @@ def instructions(folder: Path, variant: str, core: str, loop: str) -> float:
     valgrind = "valgrind -q --tool=callgrind --instr-atstart=no --separate-threads=yes"
     prefix = [*valgrind.split(), "--callgrind-out-file=counts"]
     if loop == "core":
-        _run_core_loop(folder, variant, core, COUNTED + 1, library, prefix=prefix)
+        _run_core_loop(folder, variant, core, WARM_UP, COUNTED + 1, library, prefix=prefix)
     else:
         _run(folder, variant, core, COUNTED, {"callgrind": str(library)}, prefix=prefix)
 
@@ -78,7 +77,7 @@ def instructions(folder: Path, variant: str, core: str, loop: str) -> float:
 def our_threads_share(folder: Path, core: str, loop: str) -> float:
     """Return our threads' CPU time, over that of the rest of the process."""
     if loop == "core":
-        output = _run_core_loop(folder, "watched", core, TIMED).output
+        output = _run_core_loop(folder, "watched", core, SETTLED, TIMED).output
         return float(output.partition("other threads:")[2].split()[0])
     job = _run(folder, "watched", core, TIMED, {"thread_times": True}, forked=False)
     steps = job.steps[0][WARM_UP:]

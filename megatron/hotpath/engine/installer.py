@@ -49,6 +49,7 @@ class Engine:
         self._patches = patches
         self._disabled = disabled
         self.loop: str | None = None  # the one that runs, or is expected to
+        self._is_training = False
         self._skipped: dict[tuple[str, str | None], str] = {}  # by patch and loop
         self._unapplied: dict[Swap, str] = {}  # with the reason; their patches stay
         self._order = {swap: i for i, swap in enumerate(s for p in patches for s in p.swaps)}
@@ -95,17 +96,23 @@ class Engine:
 
     def begin_training(self, loop: str) -> None:
         """Choose the loop that has begun to train, and take out what only another loop can use."""
+        self.loop, self._is_training = loop, True
         for patch in self._patches:
             if loop != ANY_LOOP:
                 self._skip(patch, "another loop is training", ANY_LOOP)
-            elif self._lacks_its_loop(patch, loop) and patch.name not in self._disabled:
-                self._skip(patch, _NO_LOOP, None)
+            elif self._lacks_its_loop(patch):
+                # They wait again, since the script may yet call a known loop.
+                idle = {swap for _, swap in self._in_use([patch]) if swap.loop is None}
+                self._take_out(idle)
+                self._waiting |= idle
         self._waiting |= (due := {swap for swap in self._late if swap.loop == loop})
         self._late -= due
         self.choose(loop)
 
-    def _lacks_its_loop(self, patch: Patch, loop: str | None) -> bool:
-        return patch.needs_loop and not (loop and any(swap.loop == loop for swap in patch.swaps))
+    def _lacks_its_loop(self, patch: Patch) -> bool:
+        if self.loop == ANY_LOOP:
+            return patch.needs_loop and all(swap.loop != ANY_LOOP for swap in patch.swaps)
+        return patch.needs_loop and self.loop is None
 
     def compare(self) -> None:
         """Compare every function that a patch stands in for, as it is now, with the releases'."""
@@ -206,9 +213,11 @@ class Engine:
         return module is not None and (not running or name in self._just_imported)
 
     def _may_begin(self, patch: Patch) -> bool:
-        loops = (swap.loop for swap in patch.swaps if swap.loop)
-        if self._lacks_its_loop(patch, self.loop) and not any(map(self._imported, loops)):
-            return False
+        if self._lacks_its_loop(patch):
+            # Apply it early if a loop that it can use is imported, before scripts copy its targets.
+            usable = self._loops - {ANY_LOOP} | {swap.loop for swap in patch.swaps if swap.loop}
+            if self._is_training or not any(map(self._imported, usable)):
+                return False
         return patch.after is None or self._imported(patch.after)
 
     def _next_ready(self) -> tuple[Patch, Swap] | None:
@@ -256,11 +265,14 @@ class Engine:
         gone = {swap for swap in patch.swaps if loop in (None, swap.loop)}
         self._waiting -= gone
         self._late -= gone
-        for slot in self._slots.values():
-            if gone.intersection(slot.swaps):
-                self._stack(slot, [swap for swap in slot.swaps if swap not in gone])
-                slot.retire(gone)
+        self._take_out(gone)
         self._skip_dependants(patch.name, State.SKIPPED, loop)
+
+    def _take_out(self, swaps: set[Swap]) -> None:
+        for slot in self._slots.values():
+            if swaps.intersection(slot.swaps):
+                self._stack(slot, [swap for swap in slot.swaps if swap not in swaps])
+                slot.retire(swaps)
 
     def _skip_dependants(self, name: str, state: State, loop: str | None) -> None:
         for patch in self._patches:
@@ -272,7 +284,7 @@ class Engine:
             return Status(patch, State.DISABLED, self._disabled[patch.name])
         if why := self._skipped.get((patch.name, None)):
             return Status(patch, State.SKIPPED, why)
-        if self._lacks_its_loop(patch, self.loop):
+        if self._lacks_its_loop(patch):
             return Status(patch, State.SKIPPED, _NO_LOOP)
         unused = self._late | {swap for swap in self._waiting if swap.if_imported}
         swaps = [s for s in patch.swaps if s.loop in (None, self.loop) and s not in unused]

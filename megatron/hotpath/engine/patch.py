@@ -100,7 +100,7 @@ class Patch:
     opt_in: bool = False  # off unless named in --hotpath-enable
     recommended: bool = False  # an opt-in that `--hotpath-enable recommended` turns on
     after: str | None = None  # a module that must be imported first, beside the targets' own
-    needs_loop: bool = False  # it does nothing unless one of the loops of its swaps is running
+    needs_loop: bool = False  # it needs a known loop, or else a swap for the loop that runs
     if_late: str = ""  # what it misses when its target was imported before `install()`
     # It may step aside only until training starts, when all ranks do so together. Set this if its
     # collectives differ from stock's, or if stock could not take over halfway.

@@ -60,12 +60,16 @@ def of(job: Job) -> JobStatus:
     silent = job.heartbeats.keys() - alive.keys() - _exited_normally(job, alive)
     found = blame_for_a_stall(job, alive, silent)
     stacks = "".join(frame for dump in frozen.values() for s in dump.stacks for frame in s)
-    patience = max(limit, _patience(job))
+    is_between_steps, is_early = _is_between_steps(job, alive), _has_yet_to_show_its_gaps(job)
+    patience = max(
+        limit, _FIRST_ROLLOUT_SECONDS if is_between_steps and is_early else PATIENT_SECONDS
+    )
     # Exporting a profiler trace holds the GIL for long, even in an ordinary step.
     exporting = idle < patience and any(part in stacks for part in _EXPORTING)
     stalled = list(alive.values() or heartbeats)
     hung = "" if exporting else _why_hung(job, alive, found, idle)
-    may_be_normal = exporting or _is_between_steps(job, alive)
+    # In a first rollout, one rank may generate while the others wait for it.
+    may_be_normal = exporting or is_between_steps or (is_early and not silent)
     if hung or idle >= patience or (not may_be_normal and _is_a_stall(job, alive, silent, found)):
         sentences = [f"No progress for {idle:,.0f} s.", found.evidence, hung or "It may yet go on."]
         sentences.append(_which_model(job))
@@ -84,12 +88,15 @@ def of(job: Job) -> JobStatus:
     return JobStatus(state, step, text, idle_seconds=idle)
 
 
-def _patience(job: Job) -> float:
-    """Return how long a job may go without progress where no usual time is known."""
-    heartbeats = job.heartbeats.values()
-    is_new = all(each.steps_done < STEPS_THAT_SHOW_THE_GAPS for each in heartbeats)
-    may_roll_out = is_new and any(each.outside and not each.limit_given for each in heartbeats)
-    return _FIRST_ROLLOUT_SECONDS if may_roll_out else PATIENT_SECONDS
+def _has_yet_to_show_its_gaps(job: Job) -> bool:
+    """Return whether a loop on Core is outside its steps, with no usual time for that yet."""
+    return all(
+        each.outside
+        and each.steps_done < STEPS_THAT_SHOW_THE_GAPS
+        and not (each.limit_given or each.failure)
+        for each in job.heartbeats.values()
+        if not each.ending
+    )
 
 
 def _is_between_steps(job: Job, alive: dict[int, Heartbeat]) -> bool:

@@ -146,7 +146,7 @@ def test_goodput_shows_each_kind_of_lost_time(tmp_path, report):
     write(tmp_path, slow, steps=range(21, 41), time=1000, start={"launched": 980})
     seconds = {"training": 40 * 0.937, "start_up": 50 + 20 + 6, "saves": 10, "evaluation": 0}
     seconds |= {"repeated_steps": 10 * 0.937 + 3, "between_attempts": 980 - 66 - 28.1, "other": 0}
-    seconds["skipped_updates"] = 0
+    seconds |= dict.fromkeys(("skipped_updates", "outside", "offload", "other_models"), 0)
     found = report(tmp_path, "--steps", "5-9")
     assert found["seconds"] == pytest.approx(seconds, abs=0.5)
     assert found["goodput"] == pytest.approx(37.5 / 1021.7, rel=0.01)

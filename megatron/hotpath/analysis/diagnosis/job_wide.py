@@ -36,6 +36,8 @@ from megatron.hotpath.formats.advice import table
 from megatron.hotpath.formats.advice.remedy import sentences
 from megatron.hotpath.formats.advice.setup import Setup
 
+# A loop on Core may spend this much of a step between the phases, on its loss or on clipping.
+_OWN_LOOPS_SHARE = 0.25
 _NEARBY = 5  # counters are summed over this many steps, since the kernel's clock is coarse
 _TICK_MS = 10  # the kernel's clock tick. One or two ticks land in system time by chance
 
@@ -54,6 +56,8 @@ class JobWideCauses:
         self.loop_ms = _median_over_ranks(work.ms["loop"])
         self.queued_ms = _median_over_ranks(self.run.counts["cpu_wait_us"]) / 1000
         self._taken = np.zeros_like(step_ms)
+        own_work_ms = _OWN_LOOPS_SHARE * self.run.step_ms if self.run.starts[0].loop else 0
+        self._most_loop_ms = max(thresholds.unexplained, own_work_ms)
 
     def candidates(self) -> Iterator[Candidate]:
         """Yield each cause that is found, and subtract its cost before looking for the next."""
@@ -72,9 +76,8 @@ class JobWideCauses:
         The code between the phases should take almost no time.
         """
         loop_ms = self.loop_ms - self._taken
-        # A profiler slows that code, and a loop on Core may compute its loss there.
-        is_work = self.run.traced or self.run.starts[0].loop
-        if np.median(loop_ms) < self.thresholds.unexplained or is_work:
+        # A profiler slows that code.
+        if np.median(loop_ms) < self._most_loop_ms or self.run.traced:
             return np.zeros_like(loop_ms)
         return np.asarray(loop_ms - self.thresholds.cost).clip(0)
 
@@ -134,8 +137,7 @@ class JobWideCauses:
         )
         kernel = np.where(kernel > 2 * _TICK_MS, kernel, 0)
         writing = _median_over_ranks(run.counts["dirtied_bytes"]) > 0
-        in_the_loop = (self.loop_ms >= thresholds.unexplained) & (writing | (kernel >= 0.1 * loop))
-        in_the_loop &= not run.starts[0].loop  # there it may be real work, beside a log's writes
+        in_the_loop = (self.loop_ms >= self._most_loop_ms) & (writing | (kernel >= 0.1 * loop))
         if run.per_step(in_the_loop) > 0.5:  # the kernel's clock is too coarse to rule out the rest
             in_the_loop = self.loop_ms >= thresholds.cost
         asleep_ms = _median_over_ranks(self._asleep_ms()) * (writing & host_sets_pace)

@@ -157,6 +157,6 @@ def _of_an_ending(job: Job, status: JobStatus) -> Failure | None:
         if len(heartbeats) == 1:
             return _of_a_kill(job, min(job.heartbeats))
         return replace(failure, advice=host_memory.WHO_KILLED)
-    if all(each.skips_training and not each.exit_code for each in heartbeats):
+    if all((each.skips_training or each.loop) and not each.exit_code for each in heartbeats):
         return None
     return replace(failure, kind="error", advice="The end of the job's log says why it left.")

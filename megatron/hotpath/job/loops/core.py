@@ -35,13 +35,15 @@ class Model:
     in_torchs_ddp: bool
     module: weakref.ref[Any] | None = None  # its first chunk, without any wrapper
     last_step: int = -1
-    optimizer_id: int | None = None  # of the optimizer that made its latest update
+    optimizer_id: int | None = None  # of its latest optimizer
+    has_updated: bool = False  # we have seen an update, so we can tell a skipped one
 
 
 def unwrapped(module: Any) -> Any:
-    """Return the model inside the wrappers for data parallelism and mixed precision."""
-    while (inner := getattr(module, "_modules", {}).get("module")) is not None:
-        module = inner
+    """Return the model inside the wrappers for data parallelism, precision and compiling."""
+    for name, inner in getattr(module, "_modules", {}).items():
+        if name in ("module", "_orig_mod") and inner is not None:
+            return unwrapped(inner)
     return module
 
 

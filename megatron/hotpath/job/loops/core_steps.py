@@ -27,7 +27,7 @@ from megatron.hotpath.base import console
 from megatron.hotpath.base.wrapping import Function, shadowed
 from megatron.hotpath.engine import ANY_LOOP, Call, Swap, banner
 from megatron.hotpath.formats.phases import Phase
-from megatron.hotpath.job.loops import CORE, Loop, core, is_in_pretrain
+from megatron.hotpath.job.loops import CORE, Loop, core, is_still_setting_up
 from megatron.hotpath.job.step import phases, stacks
 
 stacks.declare(__file__, stacks.Role.HIDDEN)
@@ -93,7 +93,9 @@ def _take_over() -> bool:
 
 def _open_step(chunks: Sequence[Any]) -> bool:
     """Begin a step unless one is open. Return False if this call cannot be part of one."""
-    if not (CORE.running or dist.is_initialized()) or not _take_over():
+    if not CORE.running and (not dist.is_initialized() or is_still_setting_up()):
+        return False
+    if not _take_over():
         return False
     if phases.stack:
         return True
@@ -177,10 +179,12 @@ def _model_call(original: Function) -> Function:
 
 
 def _plain_forward(module: Any) -> AbstractContextManager[None]:
-    with_gradients = torch.is_grad_enabled()
+    kinds = type(getattr(module, "_orig_mod", module)).__mro__
+    if not any(kind.__module__.startswith("megatron.") for kind in kinds):
+        return contextlib.nullcontext()  # a compiled module that is not Core's
+    with_gradients = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
     if with_gradients and (module.training or _state.trains_in_eval_mode):
-        # A script may try its model out while Megatron-LM or Bridge sets the job up.
-        if (CORE.running or not is_in_pretrain()) and _open_step([module]):
+        if _open_step([module]):
             return _IN_FORWARD
     elif not phases.stack and is_on_this_thread():
         _state.saw_eval_mode = with_gradients
@@ -209,7 +213,8 @@ def _is_a_backward_pass() -> bool:
 
 def _updated_by(optimizer: Any, skipped: bool = False) -> None:
     if _STEP in phases.stack and Phase.OPTIMIZER not in phases.stack and CORE.trained:
-        CORE.trained.optimizer_id, _state.updated = id(optimizer), True
+        CORE.trained.optimizer_id = id(optimizer)
+        CORE.trained.has_updated = _state.updated = True
         _end_step(skipped)
 
 
@@ -253,11 +258,20 @@ def _dropping_gradients(call: Call) -> None:
         _state.marked_optimizer = None
         phases.leave(_STEP)
         phases.leave(Phase.OPTIMIZER)
-    if phases.stack == _ONLY_THE_STEP and _state.has_gradients and (model := CORE.trained):
-        owner = call.args[0]
-        is_its_model = model.module is not None and model.module() is core.unwrapped(owner)
-        if (is_its_model or id(owner) == model.optimizer_id) and _take_over():
-            _end_step(skipped=model.optimizer_id is not None)
+    model = CORE.trained if phases.stack == _ONLY_THE_STEP and _state.has_gradients else None
+    if model and _belongs_to(model, call.args[0]) and _take_over():
+        _end_step(skipped=model.has_updated)
+
+
+def _belongs_to(model: core.Model, owner: Any) -> bool:
+    """Return whether `owner` is the model in Core's DDP, or an optimizer of its weights."""
+    module = model.module() if model.module else None
+    if module is None or id(owner) == model.optimizer_id:
+        return id(owner) == model.optimizer_id
+    if not isinstance(owner, torch.optim.Optimizer):
+        return core.unwrapped(owner) is module
+    weights = {id(weight) for group in owner.param_groups for weight in group["params"]}
+    return not weights.isdisjoint(map(id, module.parameters()))
 
 
 def _making_an_optimizer(call: Call) -> None:
@@ -275,7 +289,8 @@ def _training(loop: Loop) -> Iterator[None]:
     stock_exit = sys.exit
 
     def exit_(code: Any = None, /) -> None:
-        CORE.exit_request = SystemExit(code)  # Python tells an exit handler no exit code
+        # Python tells an exit handler neither the code, nor the error that the script has caught.
+        CORE.exit_request = (code and sys.exception()) or SystemExit(code)
         stock_exit(code)
 
     os.register_at_fork(after_in_child=_mark_nothing)
@@ -346,6 +361,7 @@ SWAPS = (
     *(swap(f"{ANY_LOOP}:forward_backward_{kind}", hook=_schedule) for kind in _SCHEDULES),
     swap("megatron.core.full_cuda_graph:FullCudaGraphWrapper.__call__", hook=_schedule),
     *(swap(f"{model}._call_impl", _model_call, if_imported=True) for model in MODELS),
+    swap("torch._dynamo.eval_frame:OptimizedModule._call_impl", _model_call, if_imported=True),
     swap("torch.autograd:backward", _backward, aliases=False),
     swap("torch.optim.optimizer:Optimizer.__init__", hook=_making_an_optimizer),
     *(late(f"megatron.core.optimizer.{name}.step", hook=_cores_update) for name in _OPTIMIZERS),

@@ -63,7 +63,7 @@ class Loop:
         self.name, self.functions = name, functions
         self.module = module or (functions.train or functions.step_begins).partition(":")[0]
         self.running = False
-        self.exit_request: SystemExit | None = None  # a loop without `train` has been told to exit
+        self.exit_request: BaseException | None = None  # why a loop without `train` is exiting
         self.holds_wandb = False  # a patch hands W&B real numbers in place of lazy ones
         self.skipped_update = False  # whether the latest `train_step` made no update
         self.optimizer: Callable[[], Any] = type(None)  # a weak reference, while it is running

@@ -57,12 +57,12 @@ class DeviceTimeline:
             self._marks.append((slot, event, host_s, gc_s))
 
     def end_step(self, step: FinishedStep) -> None:
-        self.collect()
         if self._complete:
             step.awaits_device = True
             self._unread.append((step, self._marks))
         else:
             self.drop_step()
+        self.collect()
         if len(self._unread) > MAX_UNREAD_STEPS:
             with self._reading:
                 if self._unread:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from megatron.hotpath.base import console, settings
-from megatron.hotpath.engine import Call, Patch, Swap
+from megatron.hotpath.engine import Call, Patch, Swap, banner
 from megatron.hotpath.formats.phases import Phase
 from megatron.hotpath.job.loops import CORE, Loop, for_each_loop
 from megatron.hotpath.job.monitors.record import (
@@ -135,6 +135,10 @@ def _recording(loop: Loop) -> Iterator[None]:
         recorder.close()
         if recorder.steps and directory:
             console.say(f"To see where the time went: hotpath report {shown}")
+        elif loop is CORE and not (hasattr(sys, "last_exc") or CORE.exit_request):
+            banner.fault(
+                "step-record", "no update was seen. Put each step in `with hotpath.step():`"
+            )
 
 
 def gpu_position() -> "GpuPosition | None":

@@ -121,7 +121,7 @@ class Writer:
                 counted_retries = memory.get("allocator_retries", 0)
 
             unwritten += steps
-            if steps and self._read_the_gpu:
+            if self._read_the_gpu and steps and steps[-1].awaits_device:
                 self._read_the_gpu()
             entries: list[Step] = []
             notes: list[Note] = []

@@ -97,6 +97,10 @@ def _start(setting: Setting) -> None:
     atexit.register(_stop)
 
 
+def _exit_code(leaving: SystemExit) -> int | None:
+    return (leaving.code if isinstance(leaving.code, int) else 1) if leaving.code else None
+
+
 def _stop() -> None:
     global current, _ending
     watchdog, current = current, None
@@ -109,6 +113,8 @@ def _stop() -> None:
     elif watchdog.progress.is_an_error(error):
         watchdog.progress.note_error(error)
         _ending = "exception"
+    elif isinstance(leaving := CORE.exit_request, SystemExit) and watchdog.heartbeat.loop:
+        watchdog.heartbeat.exit_code = _exit_code(leaving)
     watchdog.heartbeat.ending, _ending = _ending, "exit"
     watchdog.close()
 
@@ -146,7 +152,7 @@ def _training(loop: Loop) -> Iterator[None]:
     except SystemExit as leaving:
         if leaving.code:
             _ending = "exit"
-            watchdog.heartbeat.exit_code = leaving.code if isinstance(leaving.code, int) else 1
+            watchdog.heartbeat.exit_code = _exit_code(leaving)
         raise
     except BaseException as error:
         if watchdog.progress.is_an_error(error):

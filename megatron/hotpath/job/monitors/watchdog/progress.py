@@ -80,7 +80,8 @@ class Progress(phases.Listener):
 
     def enter(self, phase: Phase) -> None:
         self.failure = None  # training goes on, so the script has caught the error
-        self.thread = phases.thread or self.thread
+        if phases.thread:  # a loop on Core may change its thread, or retry a step in an `except`
+            self.thread, self._outer_exception = phases.thread, sys.exception()
         if phase is _ITERATION:
             self.marks = [now := monotonic()]
             self.in_step, self._ordinary = True, phases.model in self._usual_of
@@ -95,7 +96,7 @@ class Progress(phases.Listener):
     def exit(self, phase: Phase) -> None:
         marks = self.marks
         marks.append(monotonic())
-        if (error := sys.exception()) is not self._outer_exception:
+        if (error := sys.exception()) is not None and error is not self._outer_exception:
             # Note it now: the callers' clean-up may hang, or raise another error.
             self.note_error(error)
         elif phase is _ITERATION:

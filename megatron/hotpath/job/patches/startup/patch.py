@@ -27,6 +27,7 @@ class _Reassignments(phases.Listener):
 
 
 _reassignments = _Reassignments()
+_has_groups = False
 
 
 def _announce() -> None:
@@ -35,6 +36,8 @@ def _announce() -> None:
 
 
 def _reset() -> None:
+    global _has_groups
+    _has_groups = False
     for loop in (*LOOPS, CORE):
         loop.stop()
     atexit.unregister(_warn_that_nothing_trained)
@@ -79,8 +82,11 @@ def _training(loop: Loop) -> Iterator[None]:
 
 def _making_the_groups(call: Call) -> None:
     """Do the start-up checks for any loop, since it may never call a known `initialize`."""
-    if CORE.running or (engine := current.engine) is None:
-        return  # the loop is rebuilding its groups
+    global _has_groups
+    # By the time that a loop rebuilds its groups, ranks that have not trained have other patches.
+    if _has_groups or CORE.running or (engine := current.engine) is None:
+        return
+    _has_groups = True
     if engine.loop is None:
         engine.choose(CORE.module)
         # An import proves nothing, but then a known loop may yet run. The first step will tell.
