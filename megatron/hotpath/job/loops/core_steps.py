@@ -218,17 +218,20 @@ def _updated_by(optimizer: Any, skipped: bool = False) -> None:
         _end_step(skipped)
 
 
+def _cores_update(call: Call) -> AbstractContextManager[None] | None:
+    return _updating(call) if _take_over() else None
+
+
 @contextlib.contextmanager
-def _cores_update(call: Call) -> Iterator[None]:
-    if not _take_over():
-        yield
-        return
+def _updating(call: Call) -> Iterator[None]:
+    phases.enter(Phase.OPTIMIZER)
     try:
-        with phases.during(Phase.OPTIMIZER):
-            yield
+        yield
     except BaseException:
         phases.leave(_STEP)
+        phases.leave(Phase.OPTIMIZER)
         raise
+    phases.leave(Phase.OPTIMIZER)
     # Core returns first whether it has made the update.
     _updated_by(call.args[0], type(call.result) is tuple and call.result[0] is False)
 

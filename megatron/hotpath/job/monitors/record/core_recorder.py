@@ -66,7 +66,7 @@ class CoreRecorder(Recorder):
         if self._device:
             self._device.follow_the_current_stream()
         self._switch(OTHER)
-        if sum([self._spent[slot] for slot in _BETWEEN]) > _LONG_GAP_SECONDS:
+        if sum(self._spent) > _LONG_GAP_SECONDS:
             self._writer.forget_the_counters()
 
     def _end_step(self) -> None:

@@ -4,14 +4,19 @@ The counters are per thread, so that a checkpoint or a log that is written in th
 not count as the step's.
 """
 
+import ctypes
 import os
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 _TASKS = Path("/proc/self/task")
 _US_PER_TICK = 1_000_000 // os.sysconf("SC_CLK_TCK")
+
+# `os.pread` gives the GIL up, and getting it back from the training thread can take 5 ms each time.
+# These files are in memory, so a read never blocks.
+_pread = ctypes.PyDLL(None).pread
+_pread.argtypes = ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int64
 
 
 def _io(text: bytes) -> dict[str, int]:
@@ -45,6 +50,7 @@ _PARSERS = {"io": _io, "stat": _stat, "schedstat": _schedstat}
 
 class ThreadCounters:
     def __init__(self, training_thread: int) -> None:
+        self._buffer = ctypes.create_string_buffer(1024)
         self._threads: set[int] = set()
         self._files: list[tuple[int, Callable[[bytes], dict[str, int]], dict[str, int]]] = []
         self.follow(training_thread)
@@ -56,18 +62,19 @@ class ThreadCounters:
                 if name.read_bytes().strip() == f"pt_autograd_{gpu}".encode():
                     self.follow(int(name.parent.name))
 
-    def since_last_call(self) -> Counter[str]:
+    def since_last_call(self) -> dict[str, int]:
         """Return by how much each counter has grown since the previous call."""
-        grown: Counter[str] = Counter()
+        grown: dict[str, int] = {}
         for fd, parse, last in self._files[:]:
+            size = _pread(fd, self._buffer, len(self._buffer), 0)
             try:
-                now = parse(os.pread(fd, 1024, 0))
-            except (OSError, ValueError, IndexError):
+                now = parse(self._buffer.raw[: max(0, size)])
+            except (ValueError, IndexError):
                 self._files.remove((fd, parse, last))  # the thread has ended
                 os.close(fd)
                 continue
             for name, value in now.items():
-                grown[name] += max(0, value - last[name])
+                grown[name] = grown.get(name, 0) + max(0, value - last[name])
             last.update(now)
         return grown
 

@@ -43,7 +43,6 @@ class DeviceTimeline:
         self._reading = threading.Lock()  # the writer's thread may read the steps too
 
     def begin_step(self) -> None:
-        self.follow_the_current_stream()
         self._marks, self._complete = [], True
 
     def follow_the_current_stream(self) -> None:

@@ -100,8 +100,10 @@ def _passes(ends: list[slots.PassEnd], schedule: Schedule) -> _BothDirections:
         return _BothDirections(None, None)
 
     def by_chunk(slot: int) -> Passes:
-        places = schedule.places(backward=slot == slots.BACKWARD)
-        ordered = (row for _, row in sorted(zip(places, rows[slot], strict=True)))
+        ordered = rows[slot]
+        if schedule.chunks > 1:
+            places = schedule.places(backward=slot == slots.BACKWARD)
+            ordered = [row for _, row in sorted(zip(places, ordered, strict=True))]
         us, wait_us, before_us = zip(*ordered, strict=True)
         return Passes(us, wait_us if any(wait_us) else (), before_us if any(before_us) else ())
 

@@ -144,6 +144,8 @@ class Recorder(phases.Listener):
         self.sampling, self.frequent_waits = on, self.rare_waits if on else self._usual_waits
 
     def _begin_step(self) -> None:
+        if self._device:
+            self._device.follow_the_current_stream()
         self._begin_line(OTHER)
 
     def _begin_line(self, slot: int) -> None:

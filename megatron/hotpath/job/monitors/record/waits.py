@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from megatron.hotpath.base.wrapping import Function, with_code_name
 from megatron.hotpath.engine import Swap
+from megatron.hotpath.job.loops.core_steps import late
 from megatron.hotpath.job.step import stacks
 
 if TYPE_CHECKING:
@@ -70,6 +71,10 @@ def _as_wait(original: Function, *, rare: bool) -> Function:
     return wait
 
 
+def _as_one_wait(original: Function) -> Function:
+    return _as_wait(original, rare=False)
+
+
 def _wait_in(qualname: str, *, rare: bool = False, optional: bool = False) -> Swap:
     def replace(original: Function) -> Function:
         return with_code_name(_as_wait(original, rare=rare), qualname.rpartition(".")[2])
@@ -105,7 +110,14 @@ def _start_param_sync(original: Function) -> Function:
     return start_param_sync
 
 
+# In a loop on Core, all buckets' gathers after an update are one wait, which saves many events.
+_ALL_GATHERS = (
+    "distributed.distributed_data_parallel:DistributedDataParallel.start_param_sync",
+    "optimizer.distrib_optimizer:DistributedOptimizer.start_param_sync_for_bucket_group_subset",
+)
+
 SWAPS = (
+    *(late(f"megatron.core.{name}", _as_one_wait) for name in _ALL_GATHERS),
     _wait_in("Work.wait"),
     _wait_in("ProcessGroup.broadcast", rare=True),  # how a batch reaches its tensor group
     *(_wait_in(f"ProcessGroup.{name}", optional=True) for name in _COLLECTIVES),

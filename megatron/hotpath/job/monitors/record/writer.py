@@ -131,7 +131,8 @@ class Writer:
                     notes += notes_on(step, entry, self._start)
             for observe in observers:
                 observe(self._start, entries)
-            self._file.append(_encode_lines([*entries, *notes]))
+            if entries:
+                self._file.append(_encode_lines([*entries, *notes]))
         self._file.append(_encode_lines(self._last_notes))
 
     def _next_batch(self, unwritten: deque[FinishedStep]) -> list[FinishedStep | str]:

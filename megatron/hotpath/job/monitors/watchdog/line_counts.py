@@ -23,20 +23,24 @@ class LineCounts:
         self._samples = 0
 
     def sample(self) -> bool:
-        """Take a sample, once the steps have warmed up. Return whether the next is due soon."""
-        progress = self._progress
-        if not (phases.thread and progress.usual):
+        """Take one of the first samples, after the warm-up. Return whether more of them are due."""
+        if not (phases.thread and self._progress.usual) or self._samples >= _QUICK_SAMPLES:
             return False
-        in_step, is_outside = progress.ordinary, not phases.stack
-        stack = rank_stacks.training_stack(progress.thread)
+        self._count(rank_stacks.training_stack(self._progress.thread))
+        return True
+
+    def _count(self, stack: list[str]) -> None:
+        in_step, is_outside = self._progress.ordinary, not phases.stack
         self._samples += 1
         if stack and (in_step or is_outside) and not rank_stacks.is_waiting(stack):
             counts = self._in_steps if in_step else self._outside
             if (line := frames.own_line(stack)) in counts or len(counts) < _MOST_LINES:
                 counts[line] += 1
-        return self._samples < _QUICK_SAMPLES
 
     def add_to(self, heartbeat: pulse.Heartbeat) -> None:
+        """Count the heartbeat's own stack, which gives the later samples, and add the counts."""
+        if self._progress.usual and not (heartbeat.ending or heartbeat.failure):
+            self._count(heartbeat.stack)
         # Copy them first, since the sampling thread may add a line meanwhile.
         heartbeat.lines_in_steps, heartbeat.lines_outside = (
             dict(counts.copy().most_common(pulse.MOST_LINES))

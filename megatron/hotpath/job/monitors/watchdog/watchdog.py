@@ -192,6 +192,8 @@ class Watchdog:
             heartbeat.idle_seconds = heartbeat.quiet_seconds = max(heartbeat.idle_seconds, idle)
         elif heartbeat.ending is None:
             self._update_heartbeat()
+        if heartbeat.loop:
+            self._sampler.lines.add_to(heartbeat)
         heartbeat.time = time.time()
         files.write_heartbeat(heartbeat)
         if not self._unsynced:
@@ -211,7 +213,6 @@ class Watchdog:
         if models[1:] and phases.model <= len(models):
             heartbeat.model = model_names([m.has_value_head for m in models])[phases.model - 1]
         heartbeat.period_seconds = progress.period_seconds(LEAD_SECONDS)
-        self._sampler.lines.add_to(heartbeat)
 
     @functools.cached_property
     def _kills(self) -> host_memory.KillCounter:

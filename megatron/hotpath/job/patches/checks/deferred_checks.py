@@ -17,6 +17,7 @@ disabled` every rank stops at the gate, where upstream leaves the others waiting
 
 import contextlib
 import functools
+import importlib
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -61,7 +62,7 @@ def _is_fatal(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 def _validate(original: Function, module: ModuleType) -> Function:
     initial_run, rerunning = module.RerunState.INITIAL_RUN, module.RerunState.RERUNNING_IN_PLACE
-    before_a_rerun = (initial_run, module.RerunState.NOT_RUNNING_YET)
+    not_running = module.RerunState.NOT_RUNNING_YET
     validating, disabled = module.RerunMode.VALIDATE_RESULTS, module.RerunMode.DISABLED
 
     def validate_result(
@@ -69,6 +70,8 @@ def _validate(original: Function, module: ModuleType) -> Function:
     ) -> None:
         if graph_checks.may_capture and (captured := graph_checks.capturing()):
             return captured.add(self, result, (rejection_func, message, *args), kwargs)
+        if self.state is not_running:  # as always in a loop that never opens a step
+            return original(self, result, rejection_func, message, *args, **kwargs)
         # A check that was queued during another graph's capture would be lost to every replay.
         if getattr(result, "is_cuda", False) and torch.cuda.is_current_stream_capturing():
             return original(self, result, rejection_func, message, *args, **kwargs)
@@ -85,7 +88,7 @@ def _validate(original: Function, module: ModuleType) -> Function:
             # was not fatal, all ranks then update with the rerun's gradients, so we test those.
             if (
                 mode is not disabled
-                and self.state not in before_a_rerun
+                and self.state is not initial_run
                 and _is_fatal(args, kwargs)
                 and is_non_finite(result)
                 and rejection_func(result)
@@ -224,9 +227,14 @@ def _reduce_any(original: Function) -> Function:
 
 
 def _bucket_checks(original: Function, module: ModuleType) -> Function:
+    not_running = importlib.import_module(_MACHINE.partition(":")[0]).RerunState.NOT_RUNNING_YET
+
     def check_grads(*args: Any, **kwargs: Any) -> Any:
+        machine = module.get_rerun_state_machine()
+        if machine.state is not_running and not graph_checks.may_capture:
+            return original(*args, **kwargs)
         # Upstream makes these norms for the checks alone, so the queue need not copy them.
-        with queue_of(module.get_rerun_state_machine()).given_copies(of_gradients=True):
+        with queue_of(machine).given_copies(of_gradients=True):
             return original(*args, **kwargs)
 
     return check_grads
