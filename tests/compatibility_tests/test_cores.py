@@ -8,8 +8,10 @@ import pytest
 
 from megatron.hotpath.analysis.sources.records.reader import load_run
 from megatron.hotpath.commands import main
-from tests import jobs, production, verifying
+from tests import jobs, own_loops, production, verifying
 from tests.comparing import DP, PP, STOCK, TP, assert_same_numbers_and_one_read
+
+pytestmark = pytest.mark.full
 
 OTHERS = [version for version in jobs.CORES[1:] if version != jobs.INSTALLED]
 
@@ -61,6 +63,16 @@ def test_the_time_limit_stops_the_job_in_the_step_where_it_runs_out(tmp_path, ve
     options = {"script": script, "ranks": 1, "forked": True, "env": clock, "core_version": version}
     job = jobs.run(tmp_path, *jobs.SMALL, "--exit-duration-in-mins", 60, **options)
     assert list(job.losses) == [1, 2, 3, 4] and "exiting program after 60." in job.output
+
+
+@pytest.mark.parametrize("version", jobs.CORES[:-1])
+def test_a_loop_of_ones_own(tmp_path, version):
+    options = {"with_": {"core_version": version, "ranks": 1}, "extras": True}
+    job = own_loops.run(tmp_path, **options)
+    stock = own_loops.stock(tmp_path / "stock", **options)
+    assert own_loops.losses(job) == own_loops.losses(stock) and "not working" not in job.output
+    found = own_loops.report(tmp_path)
+    assert found["steps"] == 12 and found["phases"].keys() >= {"optimizer", "offload", "evaluation"}
 
 
 def test_compare_shows_the_stat_calls_go(tmp_path, capsys):

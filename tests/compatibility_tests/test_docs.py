@@ -129,6 +129,7 @@ def shell(home, text):
 
 
 # on_gpu/test_bridge.py runs that page's.
+@pytest.mark.full
 @pytest.mark.parametrize("text", [e for e in examples("sh") if "bridge" not in e.id])
 def test_shell(demo, tmp_path, text):
     for placeholder, value in FILLED_IN.items():

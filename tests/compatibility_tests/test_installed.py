@@ -10,6 +10,8 @@ import pytest
 from megatron.hotpath.commands import VERBS
 from tests import jobs, recipes, simgpu, venvs
 
+pytestmark = pytest.mark.full
+
 # NGC's builds, by name and version. Its torch and triton are ours under those names.
 NVIDIA = {
     "torch": "2.8.0a0+5228986c39.nv25.6",

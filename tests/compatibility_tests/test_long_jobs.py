@@ -3,9 +3,13 @@
 import concurrent.futures
 import re
 
+import pytest
+
 from tests import jobs
 from tests.comparing import STOCK
 from tests.functional_tests.test_other_scripts import run
+
+pytestmark = pytest.mark.full
 
 
 def test_a_time_limit_of_two_minutes_stops_both_ranks_with_a_checkpoint(tmp_path):

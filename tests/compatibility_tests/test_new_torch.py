@@ -7,6 +7,8 @@ import pytest
 from tests import jobs, venvs
 from tests.comparing import BASE, DP, GATE, both, waits
 
+pytestmark = pytest.mark.full
+
 VERSION = "2.16.0"
 
 

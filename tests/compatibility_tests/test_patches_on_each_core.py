@@ -5,6 +5,8 @@ import pytest
 
 from tests import jobs
 
+pytestmark = pytest.mark.full
+
 # Core 0.16 has no megatron.training, which the other tests need.
 CORE_ONLY = (
     "test_install",

@@ -8,6 +8,8 @@ import pytest
 
 from tests import jobs, recipes, slurm, venvs, verifying
 
+pytestmark = pytest.mark.full
+
 
 @pytest.fixture(scope="module")
 def cluster():

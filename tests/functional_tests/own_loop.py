@@ -44,6 +44,10 @@ class Options:
     critic: bool = False
     only_critic: bool = False
     imports: str = ""
+    teacher: bool = False  # a frozen model runs before each step, with gradients on
+    in_except: bool = False  # each step runs while an error is handled
+    idle: bool = False  # the last rank takes no step
+    leak: int = 0  # bytes on the GPU in each step
     # After each fourth update:
     rollout: list[float] | None = None  # each rank's seconds
     extras: bool = False  # a forward-only pass, offloading and a save
@@ -90,6 +94,10 @@ class Trainer:
         self.optimizers = [
             torch.optim.Adam(weights[i :: options.adams], lr=1e-3) for i in range(options.adams)
         ] or [get_megatron_optimizer(OptimizerConfig(lr=1e-3, clip_grad=1.0), [self.model])]
+        self.kept = []
+        if options.teacher:
+            self.teacher = GPTModel(config, get_gpt_layer_local_spec(), WORDS, LENGTH)
+            self.teacher.requires_grad_(False)
         self.source = torch.Generator().manual_seed(parallel_state.get_data_parallel_rank())
 
     def plant(self, where):
@@ -148,6 +156,10 @@ class Trainer:
         for optimizer in self.optimizers:
             optimizer.zero_grad()
         self.plant("outside")
+        if self.options.teacher:
+            self.forward(None, self.teacher)
+        if self.options.leak:
+            self.kept.append(torch.empty(self.options.leak, dtype=torch.uint8, device="cuda"))
         if self.options.closure:
             self.optimizers[0].step(self.gradients)
         else:
@@ -199,11 +211,25 @@ def numbered(options, number):
     return hotpath.step(options.first + number - 1, tokens=1000)
 
 
+def take_a_step(options, trainer, number):
+    if options.idle:  # with no collective, so that one rank can do it alone
+        if not trainer.is_last:
+            trainer.forward(None, trainer.gpt)[0].sum().backward()
+            torch.optim.SGD(trainer.gpt.parameters()).step()
+    elif options.in_except:
+        try:
+            raise MemoryError
+        except MemoryError:
+            trainer.step(number)
+    else:
+        trainer.step(number)
+
+
 def train(options, trainers):
     for number in range(1, options.steps + 1):
         with numbered(options, number):
             for index in range(len(trainers)):
-                trainers[index].step(number)
+                take_a_step(options, trainers[index], number)
         if number % 4:
             continue
         if options.rollout:

@@ -59,8 +59,9 @@ def test_a_hang_is_named_with_its_line(tmp_path, shape, phase):
         ({"plain": True, "adams": 1, "closure": True}, 2),
         ({"plain": True, "eval_mode": True, "first": 1}, 2),
         ({"rebuild": True}, 2),
+        ({"plain": True, "teacher": True, "in_except": True}, 2),
     ],
-    ids=["three schedules on a thread", "two optimizers", "closure", "eval mode", "rebuilt groups"],
+    ids=["three schedules", "two optimizers", "closure", "eval mode", "rebuilt groups", "teacher"],
 )
 def test_each_update_is_one_step(tmp_path, shape, microbatches):
     job = run(tmp_path, **shape)
@@ -69,6 +70,25 @@ def test_each_update_is_one_step(tmp_path, shape, microbatches):
     assert (found["steps"], found["last_step"], found["models"]) == (12, 12, [])
     assert found["counts_per_step"]["microbatches"] == microbatches
     assert found["counts_per_step"]["skipped_updates"] == 0 and found["phases"]["backward"]["ms"]
+    assert hanging.look(tmp_path)["state"] == "finished"
+
+
+@slow
+def test_a_rank_that_never_trains_holds_no_rank_up(tmp_path):
+    run(tmp_path, idle=True, rebuild=True, steps=8, with_={"timeout": 100})
+    assert report(tmp_path)["steps"] == 8
+
+
+@slow
+@pytest.mark.parametrize("way", ["warm-up", "own train"])
+def test_a_script_of_megatron_lms_that_runs_passes_of_its_own(tmp_path, way):
+    script = [*own_loops.LAUNCHER, own_loops.SCRIPT.with_name("own_passes.py")]
+    options = {"script": script, "env": {"WAY": way}, "forked": True}
+    job = jobs.run(tmp_path, *jobs.SMALL, "--hotpath-dir", "run", **options)
+    found = report(tmp_path)
+    assert (found["steps"], len(found["attempts"])) == (6, 1) and "not working" not in job.output
+    assert found["loop"] == (None if way == "warm-up" else "core")
+    assert ("patches skipped: grad-norm" in job.output) == (way == "own train")
     assert hanging.look(tmp_path)["state"] == "finished"
 
 
@@ -188,6 +208,12 @@ def test_a_running_loop_answers_captures(tmp_path):
     traced = asking.document("trace", found["profile"]["directory"])
     assert "--" not in "".join(finding["advice"] for finding in traced["findings"])
     assert traced["budget"]["ideal"] > 0
+
+
+@pytest.mark.parametrize("words", [["-m"], ["-m", "no.such_module"], ["-m", "json.nothing"]])
+def test_the_launcher_names_a_missing_module(tmp_path, words):
+    job = jobs.run(tmp_path, *words, script=own_loops.LAUNCHER, ranks=1, forked=True, check=False)
+    assert job.codes == [2] and "Traceback" not in job.output and "[hotpath]" in job.output
 
 
 @slow

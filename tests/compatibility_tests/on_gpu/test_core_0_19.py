@@ -10,6 +10,8 @@ from tests import causes, jobs
 from tests.gpu_tests import gpu, test_production
 from tests.printed import audit
 
+pytestmark = pytest.mark.full
+
 FLAGS = [*jobs.SMALL, "--log-interval", 100]
 ASYNC = ["--async-save", "--use-persistent-ckpt-worker", "--async-strategy", "mcore"]
 

@@ -7,6 +7,8 @@ from tests.compatibility_tests.test_cores import on
 from tests.functional_tests.planting import plant
 from tests.gpu_tests import gpu
 
+pytestmark = pytest.mark.full
+
 GRAPH = ["--cuda-graph-impl", "full_iteration"]
 BY_SCOPE = ["--cuda-graph-impl", "local", "--cuda-graph-scope", "full_iteration"]
 OPTIMIZER = ["--optimizer-cuda-graph"]

@@ -3,10 +3,14 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from tests import bridge, jobs, production, simgpu
 from tests.comparing import PP, TP
 from tests.gpu_tests import gpu, test_experts
 from tests.verifying import PYTHON, torchrun, verify
+
+pytestmark = pytest.mark.full
 
 PRODUCTION = [*production.FLAGS, *TP, *PP, "--hotpath-enable", "pipeline-waits"]
 PRODUCTION += ["--tensorboard-dir", "tb", "--save", "saved", "--save-interval", 1000]

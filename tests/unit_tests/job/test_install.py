@@ -50,6 +50,15 @@ def test_a_wanted_patch_that_cannot_apply_stops_the_run(megatron_with, monkeypat
     assert "--nvtx-ranges needs the patch nvtx-ranges" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("given", "error"),
+    [({"number": 1.5}, TypeError), ({"number": -1}, ValueError), ({"tokens": "8"}, TypeError)],
+)
+def test_a_step_refuses_what_is_no_count(given, error):
+    with pytest.raises(error, match=f"hotpath.step: {min(given)} must be"), hotpath.step(**given):
+        pass
+
+
 def test_a_wheel_needs_no_make(megatron_with, monkeypatch):
     with megatron_with(disable="all"):
         from megatron.core.datasets import utils

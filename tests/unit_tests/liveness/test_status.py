@@ -45,7 +45,37 @@ SAVING = {"ordinary": False, "phase": "checkpoint"}
 FIRST = {"ordinary": False, "step": 1, "steps_done": 0, "step_seconds": None}
 ON_A_FILE = {"quiet_seconds": 0, "awaits_file": True}
 ABORTED = Failure("DistBackendError: NCCL", 12, "gate", 5.0, [], secondary=True)
+OUTSIDE = {"loop": "core", "outside": True, "ordinary": False, "phase": "outside"}
+OUTSIDE |= {"between_steps": True, "timeout_seconds": 1800}
+ROLLOUT = OUTSIDE | {"guilty": range(4)}
+EVERY_RANK = [0, 1, 2, 3]
 CASES = {
+    "a first long rollout": (ROLLOUT | {"idle": 3000}, "running", []),
+    "a rollout of over an hour": (ROLLOUT | {"idle": 9000}, "stalled", EVERY_RANK),
+    "a gap that 100 steps never had": (
+        ROLLOUT | {"idle": 301, "steps_done": 100},
+        "stalled",
+        EVERY_RANK,
+    ),
+    "a rollout past the flag": (
+        ROLLOUT | {"limit_given": True, "timeout_seconds": 7},
+        "running",
+        [],
+    ),
+    "a rollout far past the flag": (
+        ROLLOUT | {"idle": 1801, "limit_given": True},
+        "hung",
+        EVERY_RANK,
+    ),
+    "one rank generates for all": (OUTSIDE | {"idle": 200}, "running", []),
+    "one rank is stuck between steps": (OUTSIDE | {"steps_done": 100}, "stalled", [2]),
+    "the others wait for it in their step": ({"only": OUTSIDE, "idle": 100}, "stalled", [2]),
+    "they wait until their timeout": (OUTSIDE | {"idle": 1801}, "hung", [2]),
+    "a rank has died in a rollout": (
+        ROLLOUT | {"guilty": (2,), "only": {"time": LONG_AGO}},
+        "stalled",
+        [2],
+    ),
     "asleep": ({}, "stalled", [2]),
     "two asleep": ({"guilty": (0, 3)}, "stalled", [0, 3]),
     "all asleep": ({"guilty": range(4)}, "stalled", [0, 1, 2, 3]),
