@@ -33,9 +33,10 @@ def main() -> None:
         print(__doc__)
         return
     is_module = sys.argv[1:2] == ["-m"]
-    del sys.argv[: 1 + is_module]
-    if not sys.argv or not (target := sys.argv[0]) or target.startswith("-"):
+    target = "".join(sys.argv[1 + is_module : 2 + is_module])
+    if not target or target.startswith("-"):
         console.stop(UsageError(_USAGE))
+    del sys.argv[: 1 + is_module]
     if not is_module:
         if not os.path.isfile(target):
             console.stop(UsageError(f"there is no script at {target!r}"))
@@ -55,8 +56,9 @@ def main() -> None:
             runpy.run_module(target, run_name="__main__", alter_sys=True)
         else:
             runpy.run_path(target, run_name="__main__")
-    except SystemExit as leaving:
-        CORE.exit_request = CORE.exit_request or leaving
+    except BaseException as error:
+        is_known = isinstance(error, SystemExit) and CORE.exit_request  # through `sys.exit`
+        CORE.exit_request = CORE.exit_request if is_known else error
         raise
 
 

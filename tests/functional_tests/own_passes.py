@@ -29,7 +29,7 @@ def setup_with_a_warm_up(*args, **kwargs):
     return model, *rest
 
 
-def own_train(forward, model, optimizer, scheduler, data, _valid, _process, config, *_, **_more):
+def own_train(forward, model, optimizer, scheduler, data, config, *_, **_more):
     config.finalize_model_grads_func = training.finalize_model_grads
     config.no_sync_func = model[0].no_sync
     for step in range(6):

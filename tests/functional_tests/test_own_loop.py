@@ -84,7 +84,8 @@ def test_a_rank_that_never_trains_holds_no_rank_up(tmp_path):
 def test_a_script_of_megatron_lms_that_runs_passes_of_its_own(tmp_path, way):
     script = [*own_loops.LAUNCHER, own_loops.SCRIPT.with_name("own_passes.py")]
     options = {"script": script, "env": {"WAY": way}, "forked": True}
-    job = jobs.run(tmp_path, *jobs.SMALL, "--hotpath-dir", "run", **options)
+    flags = [*jobs.MODEL, *jobs.MOCK, "--no-check-for-nan-in-loss-and-grad", "--hotpath-dir", "run"]
+    job = jobs.run(tmp_path, *flags, **options)
     found = report(tmp_path)
     assert (found["steps"], len(found["attempts"])) == (6, 1) and "not working" not in job.output
     assert found["loop"] == (None if way == "warm-up" else "core")

@@ -11,6 +11,7 @@ KINDS = ("dense", "experts", "pipeline", "fp16-tensor-local", "packed", "saving"
 NOT_RUN = {"RANK_CAPACITY"}  # it needs HybridEP, which cannot be simulated
 
 
+@pytest.mark.full
 @pytest.mark.skipif(not simgpu.active(), reason="runs one rank of several")
 def test_each_piece_of_advice_runs_on_some_job(tmp_path):
     followed = set()

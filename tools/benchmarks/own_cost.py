@@ -54,7 +54,7 @@ def _run_core_loop(folder: Path, variant: str, core: str, *words: object, **opti
 
 
 def instructions(folder: Path, variant: str, core: str, loop: str) -> float:
-    """Return the median count of a step, over the two busiest threads."""
+    """Return the mean count of a step, on the training thread and autograd's."""
     folder.mkdir()
     library = folder / "requests.so"
     compile_ = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", str(library)]
@@ -69,9 +69,12 @@ def instructions(folder: Path, variant: str, core: str, loop: str) -> float:
     def total(file: Path) -> int:
         return sum(map(int, re.findall(rb"^totals: (\d+)", file.read_bytes(), re.MULTILINE)))
 
-    # The first dump is empty, and the second holds the step in which counting began.
-    dumps = (map(total, folder.glob(f"counts.{n}-*")) for n in range(3, 3 + COUNTED))
-    return statistics.median(sum(sorted(threads)[-2:]) for threads in dumps)
+    # A dump has only the thread that asked. The first is empty, and counting began in the second.
+    training = statistics.mean(total(folder / f"counts.{n}-01") for n in range(3, 3 + COUNTED))
+    # Autograd's thread is written only at exit, with the step before those and the step after.
+    others = [file for file in folder.glob("counts-*") if file.name != "counts-01"]
+    (autograd,) = (file for file in others if b"PyNode::apply" in file.read_bytes())
+    return training + total(autograd) / (COUNTED + 2)
 
 
 def our_threads_share(folder: Path, core: str, loop: str) -> float:
