@@ -76,7 +76,7 @@ def test_each_update_is_one_step(tmp_path, shape, microbatches):
 @slow
 def test_a_rank_that_never_trains_holds_no_rank_up(tmp_path):
     run(tmp_path, idle=True, rebuild=True, steps=8, with_={"timeout": 100})
-    assert report(tmp_path)["steps"] == 8
+    assert report(tmp_path)["steps"] == 8 and hanging.look(tmp_path)["state"] == "finished"
 
 
 @slow

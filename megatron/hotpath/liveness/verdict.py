@@ -237,7 +237,13 @@ def _why_hung(job: Job, alive: dict[int, Heartbeat], found: Blame, idle: float) 
 def _status_after_the_end(job: Job) -> JobStatus:
     """Return how the job ended, and which rank failed first."""
     heartbeats = job.heartbeats.values()
-    if all(each.ending == "finished" for each in heartbeats):
+    # In a loop on Core, some ranks may only generate or score.
+    trainers = [
+        each
+        for each in heartbeats
+        if each.step or not each.loop or each.ending != "exit" or each.exit_code
+    ]
+    if trainers and all(each.ending == "finished" for each in trainers):
         return JobStatus("finished", job.step, "")
     if job.nan:  # the errors that followed, such as that of a save with no --save, would mislead
         account, step = nan_account.of(job.nan), job.nan.step

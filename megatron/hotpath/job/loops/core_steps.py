@@ -11,6 +11,7 @@ import contextlib
 import operator
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -206,7 +207,7 @@ def _is_a_backward_pass() -> bool:
     """Return whether to mark a call of torch's `backward` that no schedule has made."""
     if phases.stack:
         return _take_over()
-    # We have missed the forward pass: the model is compiled, is not Core's, or is in eval mode.
+    # We have missed the forward pass: the model is not Core's, or is in eval mode.
     _state.trains_in_eval_mode |= _state.saw_eval_mode
     return _state.given is not None and _open_step(())
 
@@ -293,7 +294,8 @@ def _training(loop: Loop) -> Iterator[None]:
 
     def exit_(code: Any = None, /) -> None:
         # Python tells an exit handler neither the code, nor the error that the script has caught.
-        CORE.exit_request = (code and sys.exception()) or SystemExit(code)
+        if get_ident() == threading.main_thread().ident:
+            CORE.exit_request = (code and sys.exception()) or SystemExit(code)
         stock_exit(code)
 
     os.register_at_fork(after_in_child=_mark_nothing)
