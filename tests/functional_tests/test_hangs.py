@@ -164,6 +164,7 @@ def states_of(folder, plant, *flags, until="no state", guilty=1, **options):
     return seen, start(folder, plant, guilty, *flags, meanwhile=watch, **options)
 
 
+@pytest.mark.full
 def test_by_default_a_stall_is_a_hang_only_on_evidence(tmp_path):
     with ThreadPoolExecutor() as pool:  # each takes over a minute, mostly asleep
         asleep = pool.submit(states_of, tmp_path / "asleep", "gil", until="hung")
@@ -222,6 +223,7 @@ def test_a_stall_in_every_tenth_step_is_reported_with_its_function(tmp_path, cap
     assert "planted_stall" in capsys.readouterr().out
 
 
+@pytest.mark.full
 def test_captures_are_of_the_same_steps_on_all_ranks_and_change_no_loss(tmp_path, capsys):
     def capture(*words):
         assert main(["capture", str(tmp_path / "run"), *words, "--json"]) == 0

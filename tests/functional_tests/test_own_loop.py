@@ -194,6 +194,7 @@ def test_a_process_that_is_killed_or_gives_up_keeps_its_last_step(tmp_path, endi
 
 
 @slow
+@pytest.mark.full
 def test_a_running_loop_answers_captures(tmp_path):
     found = {}
 

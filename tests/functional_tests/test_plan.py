@@ -7,10 +7,9 @@ import pytest
 from tests import planning, recipes, venvs
 from tests.planning import GIB, SMALL, command, plan, real_peak
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.full]
 
 
-@pytest.mark.full
 def test_the_8b_recipe_needs_another_layout_on_small_gpus_and_trains_with_it(tmp_path):
     flags = recipes.training_flags(tmp_path, "train_8b.sh", TRAIN_ITERS="2")
     found = plan(tmp_path, "--gpus 8 --memory-gib 40 --search --layouts 1", *flags)

@@ -13,7 +13,7 @@ from tests.comparing import PP, STOCK
 from tests.hanging import look, wait_until
 from tests.traces import run_json
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.full]
 
 SCRIPT = jobs.ROOT / "tests/functional_tests/planted_work.py"
 FLAGS = [*jobs.MODEL, *jobs.MOCK, "--num-layers", 4, "--hidden-size", 16, "--seq-length", 16]

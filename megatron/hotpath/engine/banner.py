@@ -40,7 +40,9 @@ def print_changes() -> None:
 
 
 def _merged(notes: Iterable[tuple[str, str]]) -> list[str]:
-    """Return a text for each remark, after the names of all the patches that it is about."""
+    """Return each patch's name and remark. A loop on Core has many alike, which are joined."""
+    if not (current.engine and current.engine.loop == ANY_LOOP):
+        return [f"{name} {remark}" for name, remark in notes]
     names: dict[str, list[str]] = {}
     for name, remark in notes:
         names.setdefault(remark, []).append(name)
