@@ -17,6 +17,7 @@ SINCE |= {"consume_seqlen_stats_in_iteration": (0, 18)}
 IN_CORE_SINCE = {
     "_ParamAndGradBucketGroup._post_param_sync": (0, 18),
     "get_batch_on_this_tp_rank": (0, 18),
+    "DistributedOptimizer.start_param_sync_for_bucket_group_subset": (0, 18),
     "flatten_batch_for_packed_sequences": (0, 19),
     "is_inference_column_parallel_linear": (0, 20),
 }
