@@ -13,7 +13,8 @@ from tests import hanging, jobs, venvs
 
 RELEASED = "c27e2d7"
 CORE = "0.19.2"  # the newest that it ran on
-JUDGED = ("findings", "next", "warnings")
+# `last_at` rests on an estimate of the clocks' offsets, so a close collective may count otherwise.
+JUDGED = ("findings", "next", "warnings", "last_at")
 FLAGS = [*jobs.SMALL, "--train-iters", 8, "--tensorboard-dir", "tb"]
 
 

@@ -45,6 +45,7 @@ def test_a_resumed_job_is_the_same_and_its_folders_are_left_alone(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_the_demo_is_the_same(tmp_path):
     demo = (jobs.ROOT / "examples/demo.sh").read_text()
     for name in ("tools", "pretrain_gpt.py"):
@@ -61,6 +62,7 @@ def test_the_demo_is_the_same(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_patch_forced_over_a_forks_edit_is_named(tmp_path):
     for package in ("core", "training"):
         shutil.copytree(venvs.SITE / "megatron" / package, tmp_path / "fork/megatron" / package)
