@@ -6,7 +6,7 @@ from tests import jobs
 from tests.comparing import COUNT, GATE, PP, STOCK, TP, waits
 from tests.functional_tests.test_other_scripts import both, lines, run
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.full]
 
 ONE_WAIT = ["--hotpath-enable", "pipeline-waits"]
 

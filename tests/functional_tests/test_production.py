@@ -6,7 +6,7 @@ from tests import comparing, production
 from tests.comparing import GATE
 from tests.functional_tests.test_other_scripts import both, run
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.full]
 
 EVALUATION = ["--eval-interval", 3, "--eval-iters", 1]
 
