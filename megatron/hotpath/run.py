@@ -44,7 +44,7 @@ def main() -> None:
         sys.path[: 0 if sys.flags.safe_path else 1] = [os.path.dirname(os.path.realpath(target))]
     install()
 
-    from megatron.hotpath.job.loops import CORE
+    from megatron.hotpath.job.loops import core_exit
     from megatron.hotpath.job.patches.startup.patch import stop_without_a_device
 
     # A Ray driver is no rank, and needs no GPU of its own.
@@ -57,8 +57,7 @@ def main() -> None:
         else:
             runpy.run_path(target, run_name="__main__")
     except BaseException as error:
-        is_known = isinstance(error, SystemExit) and CORE.exit_request  # through `sys.exit`
-        CORE.exit_request = CORE.exit_request if is_known else error
+        core_exit.note(error)
         raise
 
 

@@ -194,6 +194,28 @@ def test_a_process_that_is_killed_or_gives_up_keeps_its_last_step(tmp_path, endi
 
 
 @slow
+@pytest.mark.parametrize(
+    ("last_line", "state", "evidence"),
+    [
+        ("raise SystemExit(3)", "stopped", "exit code 3"),
+        ("raise SystemExit(0)", "finished", ""),
+        ("try: __import__('sys').exit(3)\nexcept SystemExit: pass", "finished", ""),
+        ("try: 1 / 0\nexcept Exception: exit(1)", "stopped", "ZeroDivisionError"),
+    ],
+    ids=["a code", "no code", "a caught exit", "a caught error"],
+)
+def test_an_exit_is_read_without_the_launcher(tmp_path, last_line, state, evidence):
+    (plugin := tmp_path / "plugin.py").write_text(
+        f"import megatron.hotpath.auto, own_loop\nown_loop.main()\n{last_line}"
+    )
+    env = {"HOTPATH_DIR": "run", "first": [own_loops.SCRIPT.parent]}
+    # Not forked, so that the script's frame is the outermost.
+    jobs.run(tmp_path, '{"steps": 3}', script=[plugin], env=env, ranks=1, forked=False, check=False)
+    found = hanging.wait_for(tmp_path, "stopped", "finished")
+    assert found["state"] == state and evidence in json.dumps(found)
+
+
+@slow
 @pytest.mark.full
 def test_a_running_loop_answers_captures(tmp_path):
     found = {}

@@ -10,8 +10,6 @@ Only the thread that last trained marks phases, so inference on another thread d
 import contextlib
 import operator
 import os
-import sys
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -25,10 +23,10 @@ from torch.compiler import is_compiling
 from torch.optim import optimizer as torch_optimizer
 
 from megatron.hotpath.base import console
-from megatron.hotpath.base.wrapping import Function, shadowed
+from megatron.hotpath.base.wrapping import Function
 from megatron.hotpath.engine import ANY_LOOP, Call, Swap, banner
 from megatron.hotpath.formats.phases import Phase
-from megatron.hotpath.job.loops import CORE, Loop, core, is_still_setting_up
+from megatron.hotpath.job.loops import CORE, Loop, core, core_exit, is_still_setting_up
 from megatron.hotpath.job.step import phases, stacks
 
 stacks.declare(__file__, stacks.Role.HIDDEN)
@@ -128,7 +126,6 @@ def _number_the_step(model: core.Model) -> None:
                 "Each update needs a higher number than the last, so hotpath counts on."
             )
     CORE.step_number, CORE.tokens, CORE.step_is_whole = number, given.tokens if given else 0, False
-    CORE.exit_request = None  # the script has caught it
 
 
 def _end_step(skipped: bool = False) -> None:
@@ -290,19 +287,10 @@ def _mark_nothing() -> None:
 
 @contextlib.contextmanager
 def _training(loop: Loop) -> Iterator[None]:
-    stock_exit = sys.exit
-
-    def exit_(code: Any = None, /) -> None:
-        # Python tells an exit handler neither the code, nor the error that the script has caught.
-        if get_ident() == threading.main_thread().ident:
-            CORE.exit_request = (code and sys.exception()) or SystemExit(code)
-        stock_exit(code)
-
     os.register_at_fork(after_in_child=_mark_nothing)
     with (
         torch_optimizer.register_optimizer_step_pre_hook(_before_torchs_update),
         torch_optimizer.register_optimizer_step_post_hook(_after_torchs_update),
-        shadowed(sys, "exit", exit_),
     ):
         try:
             yield
@@ -372,5 +360,6 @@ SWAPS = (
     *(late(f"megatron.core.optimizer.{name}.step", hook=_cores_update) for name in _OPTIMIZERS),
     late(f"{_DDP}.zero_grad_buffer", hook=_dropping_gradients),
     late("torch.optim.optimizer:Optimizer.zero_grad", hook=_dropping_gradients),
+    CORE.while_training(core_exit.watching),
     CORE.while_training(_training),
 )

@@ -6,8 +6,6 @@ leaves nothing behind.
 """
 
 import contextlib
-import os
-import sys
 import warnings
 from collections.abc import Iterator
 from threading import get_ident
@@ -19,10 +17,9 @@ import torch
 
 from megatron.hotpath.job.monitors.audit import files
 from megatron.hotpath.job.monitors.audit.sites import SiteCounter, Tally
+from megatron.hotpath.job.step import monitoring
+from megatron.hotpath.job.step.monitoring import EVENTS
 
-_EVENTS = sys.monitoring.events
-_NAME = "hotpath audit"
-_TOOL_IDS = (3, 4, 5, 2, 1, 0)  # the unassigned ones first
 _EVENT_WAIT = torch.Event.synchronize
 
 # torch reports a wait for the GPU by a warning, after the wait. Calls from the files that deliver
@@ -74,43 +71,9 @@ class CallMonitor:
             call[1].seconds += now - call[2]
 
 
-def _hide_from_the_compiler(*functions: Any) -> None:
-    """Keep torch from compiling our callbacks when they are called inside a compiled function."""
-    from torch._dynamo import eval_frame, types
-
-    skip = types.FrameAction.SKIP if hasattr(types, "FrameExecStrategy") else None
-    for function in functions:
-        if skip is None:  # before torch 2.7
-            eval_frame.skip_code(function.__code__)
-        else:
-            eval_frame.set_code_exec_strategy(
-                function.__code__, types.FrameExecStrategy(skip, skip)
-            )
-
-
-def _stop() -> None:
-    for tool in _TOOL_IDS:
-        if sys.monitoring.get_tool(tool) == _NAME:
-            sys.monitoring.set_events(tool, 0)
-            for event in (_EVENTS.CALL, _EVENTS.C_RETURN, _EVENTS.C_RAISE):
-                sys.monitoring.register_callback(tool, event, None)
-            sys.monitoring.free_tool_id(tool)
-
-
-os.register_at_fork(after_in_child=_stop)  # otherwise a loader's worker would stay slow for life
-
-
 @contextlib.contextmanager
 def watching(counter: SiteCounter) -> Iterator[CallMonitor]:
-    tool = next(tool for tool in _TOOL_IDS if sys.monitoring.get_tool(tool) is None)
     calls = CallMonitor(counter)
-    _hide_from_the_compiler(CallMonitor.begin, CallMonitor.end)
-    sys.monitoring.use_tool_id(tool, _NAME)
-    try:
-        sys.monitoring.register_callback(tool, _EVENTS.CALL, calls.begin)
-        sys.monitoring.register_callback(tool, _EVENTS.C_RETURN, calls.end)
-        sys.monitoring.register_callback(tool, _EVENTS.C_RAISE, calls.end)
-        sys.monitoring.set_events(tool, _EVENTS.CALL)
+    callbacks = {EVENTS.CALL: calls.begin, EVENTS.C_RETURN: calls.end, EVENTS.C_RAISE: calls.end}
+    with monitoring.calling("hotpath audit", callbacks):
         yield calls
-    finally:
-        _stop()
