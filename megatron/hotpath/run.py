@@ -50,15 +50,12 @@ def main() -> None:
     # A Ray driver is no rank, and needs no GPU of its own.
     if "RANK" in os.environ or not importlib.util.find_spec("ray"):
         stop_without_a_device()
-    try:
+    with core_exit.launching():
         if is_module:
             _require_module(target)
             runpy.run_module(target, run_name="__main__", alter_sys=True)
         else:
             runpy.run_path(target, run_name="__main__")
-    except BaseException as error:
-        core_exit.note(error)
-        raise
 
 
 if __name__ == "__main__":

@@ -195,18 +195,19 @@ def test_a_process_that_is_killed_or_gives_up_keeps_its_last_step(tmp_path, endi
 
 @slow
 @pytest.mark.parametrize(
-    ("last_line", "state", "evidence"),
+    ("code", "state", "evidence"),
     [
-        ("raise SystemExit(3)", "stopped", "exit code 3"),
-        ("raise SystemExit(0)", "finished", ""),
-        ("try: __import__('sys').exit(3)\nexcept SystemExit: pass", "finished", ""),
-        ("try: 1 / 0\nexcept Exception: exit(1)", "stopped", "ZeroDivisionError"),
+        ("main(); raise SystemExit(3)", "stopped", "exit code 3"),
+        ("Trainer.plant = lambda self, _: self.number>1 and exit(4)\nmain()", "stopped", "code 4"),
+        ("main(); raise SystemExit(0)", "finished", ""),
+        ("try: main(); sys.exit(3)\nexcept SystemExit: pass", "finished", ""),
+        ("try: main(); 1 / 0\nexcept Exception: exit(1)", "stopped", "ZeroDivisionError"),
     ],
-    ids=["a code", "no code", "a caught exit", "a caught error"],
+    ids=["a code", "in a pass", "no code", "a caught exit", "a caught error"],
 )
-def test_an_exit_is_read_without_the_launcher(tmp_path, last_line, state, evidence):
+def test_an_exit_is_read_without_the_launcher(tmp_path, code, state, evidence):
     (plugin := tmp_path / "plugin.py").write_text(
-        f"import megatron.hotpath.auto, own_loop\nown_loop.main()\n{last_line}"
+        f"import sys, megatron.hotpath.auto\nfrom own_loop import Trainer, main\n{code}"
     )
     env = {"HOTPATH_DIR": "run", "first": [own_loops.SCRIPT.parent]}
     # Not forked, so that the script's frame is the outermost.

@@ -29,7 +29,7 @@ from tests import jobs
 WORLD = 8
 LOOPS = {"megatron-lm": "Megatron-LM's", "core": "One's own"}
 WARM_UP, COUNTED, TIMED = 4, 9, 100  # steps
-SETTLED = 30  # by this step of a loop on Core, the watchdog has taken its one burst of samples
+SETTLED = 60  # by this step of a loop on Core, the watchdog has taken its one burst of samples
 FLAGS = f"{COMMON} {MODELS['medium']} --global-batch-size {SAMPLES_A_RANK * WORLD}".split()
 _REQUESTS = """
 #include <valgrind/callgrind.h>

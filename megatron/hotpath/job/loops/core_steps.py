@@ -145,8 +145,10 @@ class _InTheStep:
 
     def __enter__(self) -> None:
         phases.enter(self._phase)
+        core_exit.pause(True)
 
     def __exit__(self, kind: object, *_error: object) -> None:
+        core_exit.pause(False)
         phases.leave(self._phase if kind is None else _STEP)
         _state.has_gradients |= self._phase is not Phase.FORWARD
         if _state.updated:

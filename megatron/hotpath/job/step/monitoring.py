@@ -13,8 +13,8 @@ _events_by_tool: dict[int, list[int]] = {}
 
 
 @contextlib.contextmanager
-def calling(name: str, callbacks: Mapping[int, Callable[..., Any]]) -> Iterator[None]:
-    """Call each callback on its event. Raise `LookupError` if other tools hold every id."""
+def calling(name: str, callbacks: Mapping[int, Callable[..., Any]]) -> Iterator[int]:
+    """Call each callback on its event, and yield the tool id. Raise LookupError if none is free."""
     free = [tool for tool in _TOOL_IDS if sys.monitoring.get_tool(tool) is None]
     if not free:
         raise LookupError("sys.monitoring has no free tool id")
@@ -25,7 +25,7 @@ def calling(name: str, callbacks: Mapping[int, Callable[..., Any]]) -> Iterator[
             _hide_from_the_compiler(callback)
             sys.monitoring.register_callback(tool, event, callback)
         sys.monitoring.set_events(tool, sum(callbacks))
-        yield
+        yield tool
     finally:
         _stop(tool)
 
