@@ -60,7 +60,10 @@ def instructions(folder: Path, variant: str, core: str, loop: str) -> float:
     compile_ = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", str(library)]
     subprocess.run(compile_, input=_REQUESTS, text=True, check=True)
     valgrind = "valgrind -q --tool=callgrind --instr-atstart=no --separate-threads=yes"
-    prefix = [*valgrind.split(), "--callgrind-out-file=counts"]
+    # Leave out the misses of Python's cache of type attributes. Which names collide in it depends
+    # on their addresses, and one unlucky pair moves either count by 0.5%.
+    without_misses = ["--toggle-collect=find_name_in_mro", "--collect-atstart=yes"]
+    prefix = [*valgrind.split(), *without_misses, "--callgrind-out-file=counts"]
     if loop == "core":
         _run_core_loop(folder, variant, core, WARM_UP, COUNTED + 1, library, prefix=prefix)
     else:
