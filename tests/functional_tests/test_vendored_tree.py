@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests import jobs, venvs
+from tests import jobs, own_loops, venvs
 
 pytestmark = pytest.mark.slow
 
@@ -34,6 +34,14 @@ def test_without_a_gpu_a_tool_runs_as_on_stock_and_training_stops_with_one_line(
     assert "the tool ran with transformer_engine" in tool.output and "[hotpath]" not in tool.output
     job = jobs.run(tmp_path, *jobs.SMALL, script=[tree / "pretrain_gpt.py"], check=False, **options)
     assert job.codes == [2] and "--hotpath-device cpu" in job.output.splitlines()[-1]
+
+
+def test_a_loop_of_ones_own_keeps_a_record_and_stocks_losses(tmp_path, tree):
+    given = {"ranks": 1, "forked": False, "env": {"PYTHONPATH": tree, "HOTPATH_DIR": "run"}}
+    job = jobs.run(tmp_path, "{}", script=[own_loops.SCRIPT], **given)
+    assert f"from {tree}/megatron/core" in job.output and own_loops.report(tmp_path)["steps"] == 12
+    stock = own_loops.stock(tmp_path / "stock", with_={"ranks": 1})
+    assert own_loops.losses(job) == own_loops.losses(stock)
 
 
 @pytest.mark.skipif(not all(map(shutil.which, ("strace", "cc"))), reason="needs strace and cc")
