@@ -193,6 +193,14 @@ def test_a_process_that_is_killed_or_gives_up_keeps_its_last_step(tmp_path, endi
     assert ending == "kill" or "exit code 5" in found["evidence"]
 
 
+IN_A_CHILD = """
+def work(): main(); 1 / 0
+if __name__ == "__main__":
+    import multiprocessing
+    multiprocessing.get_context("spawn").Process(target=work).start()
+"""
+
+
 @slow
 @pytest.mark.parametrize(
     ("code", "state", "evidence"),
@@ -202,8 +210,12 @@ def test_a_process_that_is_killed_or_gives_up_keeps_its_last_step(tmp_path, endi
         ("main(); raise SystemExit(0)", "finished", ""),
         ("try: main(); sys.exit(3)\nexcept SystemExit: pass", "finished", ""),
         ("try: main(); 1 / 0\nexcept Exception: exit(1)", "stopped", "ZeroDivisionError"),
+        ("try: main(); sys.exit(0)\nfinally: sys.exit(3)", "stopped", "exit code 3"),
+        ("try: main(); raise KeyboardInterrupt\nexcept: sys.exit(130)", "stopped", "code 130"),
+        ("main(); import atexit; atexit.register(lambda: sys.exit(3))", "finished", ""),
+        (IN_A_CHILD, "stopped", "ZeroDivisionError"),
     ],
-    ids=["a code", "in a pass", "no code", "a caught exit", "a caught error"],
+    ids=["code", "pass", "zero", "caught", "error", "twice", "interrupt", "atexit", "child"],
 )
 def test_an_exit_is_read_without_the_launcher(tmp_path, code, state, evidence):
     (plugin := tmp_path / "plugin.py").write_text(

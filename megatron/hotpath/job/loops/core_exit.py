@@ -1,25 +1,32 @@
 """Notes why a loop on Core exits. Python tells an exit handler no exit code."""
 
 import contextlib
+import os
 import sys
 import threading
 from collections.abc import Iterator
-from types import CodeType
+from multiprocessing.process import BaseProcess
+from types import CodeType, FrameType
 
 from megatron.hotpath.job.loops import CORE, Loop
 from megatron.hotpath.job.step import monitoring
 
 _UNWIND = monitoring.EVENTS.PY_UNWIND
+_TOOLS = (5, 3)  # we hold the id until the end, so never a debugger's, coverage's or a profiler's
+# This catches what ends a child of multiprocessing.
+_BOOTSTRAP = BaseProcess._bootstrap.__code__  # type: ignore[attr-defined]
 
-_is_launched = False
+_launched_pid = 0
 _tool: int | None = None
+_last_frame: FrameType | None = None
+_last_code: CodeType | None = None
 
 
 @contextlib.contextmanager
 def launching() -> Iterator[None]:
     """Note what ends the script that our launcher runs in this block."""
-    global _is_launched
-    _is_launched = True
+    global _launched_pid
+    _launched_pid = os.getpid()
     try:
         yield
     except BaseException as error:
@@ -29,35 +36,44 @@ def launching() -> Iterator[None]:
 
 @contextlib.contextmanager
 def watching(loop: Loop) -> Iterator[None]:
-    """Without our launcher, note a `SystemExit` that leaves the main thread's outermost frame."""
-    global _tool
+    """Without our launcher, note the exception that leaves the main thread's last frame."""
+    global _tool, _last_frame, _last_code
     with contextlib.ExitStack() as stack:
-        if not _is_launched:
+        if _launched_pid != os.getpid() and (frame := _find_last_frame()):
+            _last_frame, _last_code = frame, frame.f_code
             with contextlib.suppress(LookupError):
-                _tool = stack.enter_context(monitoring.calling("hotpath exit", {_UNWIND: _unwind}))
+                events = monitoring.calling("hotpath exit", {_UNWIND: _unwind}, _TOOLS)
+                _tool = stack.enter_context(events)
         try:
             yield
         finally:
-            _tool = None
+            _tool = _last_frame = _last_code = None
 
 
 def pause(paused: bool) -> None:
     """Stop watching in the main thread's passes, where `hasattr` raises thousands of errors."""
-    if _tool is not None and _is_main_thread():
+    if _tool is not None and threading.get_ident() == threading.main_thread().ident:
         sys.monitoring.register_callback(_tool, _UNWIND, None if paused else _unwind)
 
 
+def _find_last_frame() -> FrameType | None:
+    """Return the main thread's frame whose end decides the exit code."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame and frame.f_back and frame.f_back.f_code is not _BOOTSTRAP:
+        frame = frame.f_back
+    return frame
+
+
 def _unwind(code: CodeType, offset: int, error: BaseException) -> None:
-    if isinstance(error, SystemExit) and sys._getframe(1).f_back is None and _is_main_thread():
+    if code is _last_code and sys._getframe(1) is _last_frame:
         _note(error)
 
 
-def _is_main_thread() -> bool:
-    return threading.get_ident() == threading.main_thread().ident
-
-
-def _note(error: BaseException) -> None:
-    if isinstance(error, SystemExit):
-        # Prefer the error that the script has caught. A new exit keeps no frame's tensors alive.
-        error = (error.code and error.__context__) or SystemExit(error.code)
-    CORE.exit_request = error
+def _note(ending: BaseException) -> None:
+    """Keep the error behind an exit that failed, or else only the exit code."""
+    code, cause = (
+        (ending.code, ending.__context__) if isinstance(ending, SystemExit) else (1, ending)
+    )
+    # torch's CheckpointException, which has `failures`, is no Exception.
+    is_an_error = isinstance(cause, Exception) or hasattr(cause, "failures")
+    CORE.exit_request = cause if code and is_an_error else SystemExit(code)

@@ -3,19 +3,21 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 EVENTS = sys.monitoring.events
-_TOOL_IDS = (3, 4, 5, 2, 1, 0)  # the unassigned ones first
+_ALL_TOOLS = (3, 4, 5, 2, 1, 0)  # the unassigned ones first
 
 _events_by_tool: dict[int, list[int]] = {}
 
 
 @contextlib.contextmanager
-def calling(name: str, callbacks: Mapping[int, Callable[..., Any]]) -> Iterator[int]:
+def calling(
+    name: str, callbacks: Mapping[int, Callable[..., Any]], tools: Sequence[int] = _ALL_TOOLS
+) -> Iterator[int]:
     """Call each callback on its event, and yield the tool id. Raise LookupError if none is free."""
-    free = [tool for tool in _TOOL_IDS if sys.monitoring.get_tool(tool) is None]
+    free = [tool for tool in tools if sys.monitoring.get_tool(tool) is None]
     if not free:
         raise LookupError("sys.monitoring has no free tool id")
     sys.monitoring.use_tool_id(tool := free[0], name)
