@@ -10,6 +10,7 @@ from types import CodeType, FrameType
 
 from megatron.hotpath.job.loops import CORE, Loop
 from megatron.hotpath.job.step import monitoring
+from megatron.hotpath.job.step.raised import is_an_error
 
 _UNWIND = monitoring.EVENTS.PY_UNWIND
 _TOOLS = (5, 3)  # we hold the id until the end, so never a debugger's, coverage's or a profiler's
@@ -74,6 +75,4 @@ def _note(ending: BaseException) -> None:
     code, cause = (
         (ending.code, ending.__context__) if isinstance(ending, SystemExit) else (1, ending)
     )
-    # torch's CheckpointException, which has `failures`, is no Exception.
-    is_an_error = isinstance(cause, Exception) or hasattr(cause, "failures")
-    CORE.exit_request = cause if code and is_an_error else SystemExit(code)
+    CORE.exit_request = cause if code and is_an_error(cause) else SystemExit(code)

@@ -20,6 +20,7 @@ from megatron.hotpath.job.loops import CORE, Loop, for_each_loop, is_in_pretrain
 from megatron.hotpath.job.monitors.record.patch import gpu_position
 from megatron.hotpath.job.monitors.watchdog import gloo_transfers
 from megatron.hotpath.job.step import graph_capture
+from megatron.hotpath.job.step.raised import is_an_error
 
 if TYPE_CHECKING:
     from megatron.hotpath.job.monitors.watchdog.watchdog import Watchdog
@@ -110,7 +111,7 @@ def _stop() -> None:
     error = getattr(sys, "last_exc", None) or sys.exception()
     if isinstance(error, KeyboardInterrupt):
         _ending = "signal"
-    elif watchdog.progress.is_an_error(error):
+    elif is_an_error(error):
         watchdog.progress.note_error(error)
         _ending = "exception"
     elif isinstance(leaving := CORE.exit_request, SystemExit) and watchdog.heartbeat.loop:
@@ -155,7 +156,7 @@ def _training(loop: Loop) -> Iterator[None]:
             watchdog.heartbeat.exit_code = _exit_code(leaving)
         raise
     except BaseException as error:
-        if watchdog.progress.is_an_error(error):
+        if is_an_error(error):
             watchdog.progress.note_error(error)
             _ending = "exception"
         raise

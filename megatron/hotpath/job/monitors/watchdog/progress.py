@@ -15,7 +15,6 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
-from typing import Any, TypeGuard
 
 import torch
 import torch.distributed as dist
@@ -26,6 +25,7 @@ from megatron.hotpath.formats.memory import OutOfMemory
 from megatron.hotpath.formats.phases import Phase
 from megatron.hotpath.job.step import phases, stacks
 from megatron.hotpath.job.step.check_queue import FINITE_TESTS, is_another_ranks_fault
+from megatron.hotpath.job.step.raised import checkpoint_failures, is_an_error
 
 _ITERATION, _TRAIN_STEP = Phase.ITERATION, Phase.TRAIN_STEP
 _OCCASIONAL = (Phase.CHECKPOINT, Phase.EVALUATION, Phase.OFFLOAD)
@@ -164,19 +164,15 @@ class Progress(phases.Listener):
             else None
         )
 
-    @staticmethod
-    def is_an_error(error: BaseException | None) -> TypeGuard[BaseException]:
-        return isinstance(error, Exception) or bool(_checkpoint_failures(error))
-
     def note_error(self, error: BaseException | None) -> None:
         """Keep the first error of a step. From a chain of errors, keep the one that began it."""
-        if self.failure or not self.is_an_error(error):
+        if self.failure or not is_an_error(error):
             return
         if isinstance(error, StopIteration) and phases.thread:  # the loop has used up its data
             return
         raised = cause = _first_in_chain(error)
         secondary, stack = is_another_ranks_fault(cause), _traceback_of(cause)
-        if failures := _checkpoint_failures(raised):
+        if failures := checkpoint_failures(raised):
             own = failures.get(dist.get_rank() if dist.is_initialized() else 0)
             secondary = own is None
             if own:
@@ -201,16 +197,6 @@ class Progress(phases.Listener):
             gpu=gpu,
         )
         self.on_failure()
-
-
-def _checkpoint_failures(error: BaseException | None) -> dict[int, tuple[BaseException, Any]]:
-    """Return each rank's error, if this is torch's error for a failed save or load.
-
-    torch raises that on all ranks, and it is no `Exception`.
-    """
-    module = sys.modules.get("torch.distributed.checkpoint.api")
-    is_one = isinstance(error, getattr(module, "CheckpointException", ()))
-    return getattr(error, "failures", {}) if is_one else {}
 
 
 def _first_in_chain(error: BaseException) -> BaseException:
