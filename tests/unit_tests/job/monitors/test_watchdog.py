@@ -59,7 +59,7 @@ def test_a_request_is_plain_data(change):
 
 @pytest.mark.parametrize(
     ("trouble", "said"),
-    [("full", "No space left"), ("hung", ""), ("pause", "")],
+    [("full", "No space left"), ("hung", ""), ("pause", ""), ("ray", "")],
 )
 def test_training_goes_on_and_ends(tmp_path, trouble, said):
     script = Path(__file__).with_name("watched.py")

@@ -1,5 +1,6 @@
-"""Empty steps under a watchdog, on a disk that is full or hung, or with a pause among them."""
+"""Empty steps under a watchdog: on a full or hung disk, with a pause, or with an error on Ray."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -39,5 +40,13 @@ if trouble == "pause":
 elif trouble == "hung":
     time.sleep(4)
     assert pulses.read(Path("run")).heartbeats[0].beat >= 3
+elif trouble == "ray":
+    watchdog.heartbeat.in_ray, write = True, os.pwrite
+    os.pwrite = lambda *args: time.sleep(0.2) or write(*args)
+    for key in ("caught", "fatal"):
+        with contextlib.suppress(KeyError):
+            phases.run(Phase.ITERATION, {}.pop, key)
+        # From here on, the driver may kill the worker.
+        assert key in pulses.read(Path("run")).heartbeats[0].failure.text
 watchdog.close()
 print("trained")

@@ -50,6 +50,7 @@ _LIMIT_IN_GAPS = 3  # outside a step of a loop on Core, also this many times its
 _CALLS = {Phase.TRAIN_STEP, Phase.FORWARD, Phase.BACKWARD, Phase.GRAD_SYNC, Phase.OPTIMIZER}
 _BUSY = 0.02  # a thread or child that uses more than this share of a core is working
 _CLOSE_SECONDS = 3
+_FAILURE_SECONDS = 1  # the longest that an error on Ray waits to be written
 _REFRESH_HEARTBEATS = 4  # in a stall, a snapshot is renewed after this many heartbeats
 
 
@@ -75,7 +76,7 @@ class Watchdog:
         # The time of the last progress, for the stall that `heartbeat.stall` describes.
         self._stalled_since: float | None = None
         self._closed, self._unsynced = threading.Event(), False
-        self._write_now = threading.Event()
+        self._write_now, self._failure_written = threading.Event(), threading.Event()
         self.progress.on_failure = self._on_failure
         self._last_polled = -math.inf
         self._warned: set[str] = set()
@@ -137,8 +138,11 @@ class Watchdog:
         self._tasks.put(None)
 
     def _on_failure(self) -> None:
-        if self.heartbeat.in_ray:  # the driver is about to get the error, and to kill its workers
+        """On Ray, hold an error until it is written: the driver that gets it kills its workers."""
+        if self.heartbeat.in_ray and threading.current_thread() not in self._writers:
+            self._failure_written.clear()
             self._write_now.set()
+            self._failure_written.wait(_FAILURE_SECONDS)
 
     def _run_file_tasks(self) -> None:
         while task := self._tasks.get():
@@ -196,6 +200,8 @@ class Watchdog:
             self._sampler.lines.add_to(heartbeat)
         heartbeat.time = time.time()
         files.write_heartbeat(heartbeat)
+        if heartbeat.failure and heartbeat.failure is progress.failure:
+            self._failure_written.set()
         if not self._unsynced:
             self._unsynced = True
             self.submit(self._sync_and_poll)
